@@ -1,0 +1,19 @@
+"""In the tiny model, should a triangle wrap, or its long lines be made quieter or louder?
+
+Reported at 1,000 steps: wrapped 3.510 bits per character, open 3.538, within seed noise.
+Cost: 1 to 2 minutes a run on two CPU cores.
+"""
+
+base = "shapes.py"
+max_iters = 1000
+ffn = dict(kind="triangle", layout="wrap")
+
+seeds = [1, 2, 3]
+arms = {
+    "open": dict(ffn="triangle"),
+    "wrap": dict(ffn=ffn),
+    "lowered": dict(ffn=dict(kind="triangle", profile="lowered")),
+    "lowered_mean1": dict(ffn=dict(kind="triangle", profile="lowered_mean1")),
+    "reversed": dict(ffn=dict(kind="triangle", profile="reversed")),
+    "reversed_mean1": dict(ffn=dict(kind="triangle", profile="reversed_mean1")),
+}

@@ -1,0 +1,611 @@
+"""A plain GPT whose feed-forward weights have a shape: triangle, cube, tetrahedron or hexagon.
+
+The layers are those of sections 4 and 5 of Simon Strandgaard's "Can square matrices be replaced
+by n-gons?" (github.com/neoneye/vibe-coding-lab). The file reads: layers, the fast path that the
+triangle and the tetrahedron share, then the transformer. It needs only torch.
+
+    model = GPT(GPTConfig(vocab_size=65, block_size=64, ffn={"kind": "triangle", "layout": "wrap"}))
+    layer = FFNS["cube"](384)  # (..., 384) -> (..., 384), with as many weights as a 4x MLP
+"""
+
+import inspect
+import itertools
+import math
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+_MAX_CELLS = 2**23  # in one shape; beyond it the index tables alone take gigabytes
+
+
+def _whole(name: str, value: Any, least: int = 1) -> int:
+    if type(value) is not int or value < least:
+        raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}")
+    return value
+
+
+def _fraction(name: str, value: Any) -> float:
+    if type(value) not in (int, float) or not 0 <= value <= 1:
+        raise ValueError(f"{name} must be a number from 0 to 1, not {value!r}")
+    return value
+
+
+def _one_of(name: str, value: Any, choices: Collection) -> None:
+    if not any(type(value) is type(choice) and value == choice for choice in choices):
+        raise ValueError(f"{name} must be one of {', '.join(map(str, choices))}, not {value!r}")
+
+
+def _side(side: int | None, n_embd: int, sweeps: int, cells: Callable[[int], int]) -> int:
+    """Check a shape's side, or fit one to the budget of a 4x MLP."""
+    if side is None:
+        side = _fit(n_embd, lambda n: n_embd * n * (1 + sweeps) + cells(n))
+    if cells(_whole("side", side)) > _MAX_CELLS:
+        raise ValueError(f"side {side} gives {cells(side):,} cells; the limit is {_MAX_CELLS:,}")
+    return side
+
+
+def _fit(n_embd: int, weights: Callable[[int], int]) -> int:
+    """The largest size with a 4x MLP's weights, or 0.5% more: this gives all the page's sizes."""
+    return next(n for n in itertools.count(1) if weights(n + 1) > 1.005 * 8 * n_embd**2)
+
+
+def _wide(x: Tensor) -> Tensor:
+    """At least float32: long sums of products need it, and so do FFTs."""
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+# ---------------------------------------------------------------------------------- baselines
+
+
+class MLP(nn.Module):
+    """y = C gelu(Ax)"""
+
+    def __init__(self, n_embd: int, hidden: int | None = None) -> None:
+        super().__init__()
+        hidden = 4 * n_embd if hidden is None else _whole("hidden", hidden)
+        self.proj_in = nn.Linear(n_embd, hidden, bias=False)
+        self.proj_out = nn.Linear(hidden, n_embd, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.proj_out(F.gelu(self.proj_in(x)))
+
+
+class Bilinear(nn.Module):
+    """y = C (Ax * Bx), feature by feature. proj_in holds A above B."""
+
+    def __init__(self, n_embd: int, hidden: int | None = None) -> None:
+        super().__init__()
+        hidden = round(8 * n_embd / 3) if hidden is None else _whole("hidden", hidden)
+        self.proj_in = nn.Linear(n_embd, 2 * hidden, bias=False)
+        self.proj_out = nn.Linear(hidden, n_embd, bias=False)
+        self.multiplications = hidden
+
+    def forward(self, x: Tensor) -> Tensor:
+        a, b = self.proj_in(x).chunk(2, dim=-1)
+        return self.proj_out(a * b)
+
+
+class SwiGLU(Bilinear):
+    """y = C (silu(Ax) * Bx)"""
+
+    def forward(self, x: Tensor) -> Tensor:
+        a, b = self.proj_in(x).chunk(2, dim=-1)
+        return self.proj_out(F.silu(a) * b)
+
+
+# ------------------------------------------------------------------------------ swept shapes
+
+# How loud each line of a triangle is, given the number of products f that it collects.
+_PROFILES: dict[str, Callable[[Tensor], Tensor]] = {
+    "flat": torch.ones_like,
+    "lowered": lambda f: f**-0.5,
+    "lowered_mean1": lambda f: f**-0.5 / (f**-0.5).mean(),
+    "reversed": lambda f: (f / f.max()) ** 0.5,
+    "reversed_mean1": lambda f: f**0.5 / (f**0.5).mean(),
+}
+
+
+def _simplex(side: int, corners: int, wrap: bool = False) -> Tensor:
+    """The cells (i, j, ...) whose coordinates add up to side - 1, one a row, in sorted order."""
+    free = torch.cartesian_prod(*[torch.arange(side)] * (corners - 1))
+    last = side - 1 - free.sum(1, keepdim=True)
+    return torch.cat([free, last % side], 1)[wrap | (last[:, 0] >= 0)]
+
+
+def _sweep_terms(cells: Tensor, sweep: int) -> Tensor:
+    """A sweep as terms: each cell adds its weight, times h at its other coordinates, to its line.
+
+    One row a cell: (index of the weight, sweep, line, the other coordinates ...).
+    """
+    index = torch.arange(len(cells))
+    others = [cells[:, axis] for axis in range(cells.size(1)) if axis != sweep]
+    return torch.stack([index, torch.full_like(index, sweep), cells[:, sweep], *others], 1)
+
+
+class Triangle(nn.Module):
+    """A weight on each cell i + j + k = n - 1, swept along the lines of three directions.
+
+        i=3     o          h = Ax
+        i=2    o o         y0[i] = sum W[i,j,k] h[j] h[k]
+        i=1   o o o        y1[j] = sum W[i,j,k] h[i] h[k]
+        i=0  o o o o       y2[k] = sum W[i,j,k] h[i] h[j]        y = C [y0 y1 y2]
+
+    These are the gradients of the energy sum W[i,j,k] h[i] h[j] h[k] by its three factors.
+    layout="wrap" takes the sum of the coordinates mod n, so every line has n cells.
+    sweeps=1 keeps only y0. A profile makes the long lines quieter or louder than the short ones.
+    """
+
+    fan_in: Tensor
+
+    def __init__(
+        self,
+        n_embd: int,
+        side: int | None = None,
+        layout: str = "open",
+        sweeps: int = 3,
+        profile: str = "flat",
+    ) -> None:
+        super().__init__()
+        _one_of("layout", layout, ("open", "wrap"))
+        _one_of("sweeps", sweeps, (1, 3))
+        _one_of("profile", profile, _PROFILES)
+        wrap = layout == "wrap"
+        side = _side(side, n_embd, sweeps, lambda n: n * n if wrap else math.comb(n + 1, 2))
+        self.side, self.sweeps, self.profile = side, sweeps, profile
+        cells = _simplex(side, 3, wrap)
+        self.proj_in = nn.Linear(n_embd, side, bias=False)
+        self.weight = nn.Parameter(torch.empty((side, side) if wrap else (len(cells),)))
+        self.sweep = _Polynomial(torch.cat([_sweep_terms(cells, s) for s in range(sweeps)]))
+        self.proj_out = nn.Linear(sweeps * side, n_embd, bias=False)
+        self.register_buffer("fan_in", cells[:, 0].bincount().repeat(sweeps), persistent=False)
+        self.multiplications = 2 * sweeps * len(cells)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        nn.init.normal_(self.weight, std=1 / self.side)
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = self.sweep(self.proj_in(x), self.weight)  # (..., sweeps * side)
+        return self.proj_out(y * _PROFILES[self.profile](self.fan_in.to(y.dtype)))
+
+
+class Tetrahedron(nn.Module):
+    """A weight on each cell i + j + k + l = n - 1, swept parallel to each of the four faces.
+
+                  o       h = Ax
+          o      o o      y0[i] = sum W[i,j,k,l] h[j] h[k] h[l], and so for j, k and l
+     o   o o    o o o     y = C [y0 y1 y2 y3]
+    i=2  i=1     i=0
+    """
+
+    sweeps = 4
+
+    def __init__(self, n_embd: int, side: int | None = None) -> None:
+        super().__init__()
+        self.side = _side(side, n_embd, 4, lambda n: math.comb(n + 2, 3))
+        cells = _simplex(self.side, 4)
+        self.proj_in = nn.Linear(n_embd, self.side, bias=False)
+        self.weight = nn.Parameter(torch.empty(len(cells)))
+        self.sweep = _Polynomial(torch.cat([_sweep_terms(cells, s) for s in range(4)]))
+        self.proj_out = nn.Linear(4 * self.side, n_embd, bias=False)
+        self.multiplications = 12 * len(cells)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        nn.init.normal_(self.weight, std=self.side**-2)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.proj_out(self.sweep(self.proj_in(x), self.weight))
+
+
+class Cube(nn.Module):
+    """A full n x n x n array of weights, swept along its three axes.
+
+          o o o      h = Ax
+        o o o o      y0[i] = sum W[i,j,k] h[j] h[k], and so for j and k
+        o o o o      y = C [y0 y1 y2]
+        o o o
+
+    The triangle is its diagonal slice i + j + k = n - 1.
+    """
+
+    sweeps = 3
+
+    def __init__(self, n_embd: int, side: int | None = None) -> None:
+        super().__init__()
+        self.side = _side(side, n_embd, 3, lambda n: n**3)
+        self.proj_in = nn.Linear(n_embd, self.side, bias=False)
+        self.weight = nn.Parameter(torch.empty(self.side, self.side, self.side))
+        self.proj_out = nn.Linear(3 * self.side, n_embd, bias=False)
+        self.multiplications = 6 * self.side**3
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        nn.init.normal_(self.weight, std=self.side**-1.5)
+
+    def sweep(self, h: Tensor, weight: Tensor) -> Tensor:
+        """Every output reads every pair h[j] h[k], so all three sweeps are one matrix multiply."""
+        slices = torch.cat([weight.movedim(axis, 0) for axis in range(3)])  # (3n, n, n)
+        return F.linear((h[..., :, None] * h[..., None, :]).flatten(-2), slices.flatten(1))
+
+    def forward(self, x: Tensor) -> Tensor:
+        # The pairs are cheap to form again in the backward pass, and large to keep.
+        y = checkpoint(self.sweep, self.proj_in(x), self.weight, use_reentrant=False)
+        return self.proj_out(y)
+
+
+# ------------------------------------------------------------------------------- the hexagon
+
+
+def _hexagon(radius: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Coordinates q and r, and the ring, of each cell of a hexagon, sorted by q and then r."""
+    q, r = torch.cartesian_prod(*[torch.arange(-radius, radius + 1)] * 2).T
+    ring = (q.abs() + r.abs() + (q + r).abs()) // 2
+    return q[ring <= radius], r[ring <= radius], ring[ring <= radius]
+
+
+def _hexagon_size(radius: int) -> int:
+    return 3 * radius * (radius + 1) + 1
+
+
+class HexConv(nn.Module):
+    """Two hexagons of features, multiplied as polynomials: y = C (Ax conv Bx).
+
+                               o o o
+         o o        o o       o o o o       (a conv b)[s] = sum over cells p of a[p] b[s - p]
+        o o o conv o o o  =  o o o o o
+         o o        o o       o o o o       The result has twice the radius. Its centre collects
+                               o o o        a product from every cell, and a corner only one.
+
+    With wrap=True the hexagon tiles a torus, the result keeps its radius, and all cells are alike.
+    Each output is scaled by (products collected) ** -fan_in_power. In training, a share
+    ring_dropout of the tokens loses every ring beyond one drawn at random (our form of the page's
+    proposal), which teaches the layer to do without its outer rings.
+    """
+
+    places_in: Tensor
+    places_out: Tensor
+    fan_in: Tensor
+    rings: Tensor
+
+    def __init__(
+        self,
+        n_embd: int,
+        radius: int | None = None,
+        wrap: bool = False,
+        fan_in_power: float = 0.0,
+        ring_dropout: float = 0.0,
+    ) -> None:
+        super().__init__()
+        _one_of("wrap", wrap, (False, True))
+        self.fan_in_power = _fraction("fan_in_power", fan_in_power)
+        self.ring_dropout = _fraction("ring_dropout", ring_dropout)
+        growth = 1 if wrap else 2
+        if radius is None:
+            radius = _fit(n_embd, lambda r: n_embd * sum(map(_hexagon_size, (r, r, growth * r))))
+        if _whole("radius", radius) > 64:
+            raise ValueError(f"radius must be at most 64, not {radius}")
+        self.radius, self.outer_ring = radius, growth * radius
+
+        # Put the cells on a circle so that adding cells adds their places. The product is then a
+        # cyclic convolution, which an FFT does.
+        if wrap:  # a hexagonal torus is exactly such a circle
+            self.length, step_q, step_r = _hexagon_size(radius), radius + 1, -radius
+        else:  # row after row, with room for the result, at a length that FFTs are quick at
+            step_q, step_r = 4 * radius + 1, 1
+            self.length = 2 ** (4 * radius * step_q).bit_length()
+        q, r, _ = _hexagon(radius)
+        places_in = (step_q * q + step_r * r) % self.length
+        q, r, rings = _hexagon(self.outer_ring)
+        places_out = (step_q * q + step_r * r) % self.length
+        self.register_buffer("places_in", places_in, persistent=False)
+        self.register_buffer("places_out", places_out, persistent=False)
+        self.register_buffer("rings", rings, persistent=False)
+        fan_in = self.convolve(torch.ones(2 * len(places_in))).round().long()
+        self.register_buffer("fan_in", fan_in, persistent=False)
+        self.proj_in = nn.Linear(n_embd, 2 * len(places_in), bias=False)
+        self.proj_out = nn.Linear(len(places_out), n_embd, bias=False)
+        self.multiplications = len(places_in) ** 2
+
+    def convolve(self, h: Tensor) -> Tensor:
+        """(..., cells of a then cells of b) -> (..., cells of the result)"""
+        ab = _wide(h).unflatten(-1, (2, -1))
+        circles = ab.new_zeros(*ab.shape[:-1], self.length).index_copy(-1, self.places_in, ab)
+        a, b = torch.fft.rfft(circles).unbind(-2)
+        return torch.fft.irfft(a * b, self.length)[..., self.places_out].to(h.dtype)
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = self.convolve(self.proj_in(x))
+        if self.fan_in_power:
+            y = y * self.fan_in.to(y.dtype) ** -self.fan_in_power
+        if self.training and self.ring_dropout:
+            tokens = (*y.shape[:-1], 1)
+            spared = torch.rand(tokens, device=y.device) >= self.ring_dropout
+            last_ring = torch.randint(self.outer_ring, tokens, device=y.device)
+            y = y * (spared | (self.rings <= last_ring))
+        return self.proj_out(y)
+
+
+# To add a layer, write a module that takes n_embd, and name it here.
+FFNS: dict[str, Callable[..., nn.Module]] = {
+    "mlp": MLP,
+    "swiglu": SwiGLU,
+    "bilinear": Bilinear,
+    "triangle": Triangle,
+    "cube": Cube,
+    "tetrahedron": Tetrahedron,
+    "hexconv": HexConv,
+}
+
+
+# ----------------------------------------------------------------------------- the fast path
+
+
+def _product(factors: Iterable[Tensor]) -> Tensor:
+    return reduce(torch.mul, factors)
+
+
+def _group(keys: Tensor, values: Tensor, n_keys: int) -> Tensor:
+    """A table whose row k lists the values that have key k, padded with -1."""
+    keys, order = keys.sort(stable=True)
+    column = torch.arange(len(keys)) - torch.searchsorted(keys, keys)
+    table = torch.full((n_keys, int(column.max()) + 1, *values.shape[1:]), -1, dtype=torch.int32)
+    table[keys, column] = values[order].int()
+    return table
+
+
+def _look_up(values: Tensor, table: Tensor) -> Tensor:
+    """values[table], where the padding -1 reads a zero."""
+    return torch.cat([values, torch.zeros_like(values[:1])])[table]
+
+
+class _Polynomial(nn.Module):
+    """Adds up terms (w, sweep, line, j, k, ...):  y[sweep, line] += weight[w] h[j] h[k] ...
+
+    Done literally, that gathers and scatters tensors of tokens x terms. Three changes make it fast:
+
+    1. Fold. h[j] h[k] is h[k] h[j], and the sweeps of a simplex need the same products on the same
+       line. So each line lists its distinct products once, with one summed coefficient a sweep.
+    2. Tokens last. One index then fetches a whole vector of tokens.
+    3. Never scatter. The backward pass has its own table, of the products that each h[j] is in.
+       Every pass is then "look up, multiply, sum", which torch.compile fuses into one loop, and
+       only h is kept between the passes.
+    """
+
+    factors: Tensor  # (line, product, factor): where in h each factor is
+    fold: Tensor  # (coefficient, few): the weights that add up to each coefficient
+    unfold: Tensor  # (weight, few): the coefficients that each weight is in
+    uses: Tensor  # (j, use, 2 + other factors): product, line and other factors of each use of h[j]
+
+    def __init__(self, terms: Tensor) -> None:
+        super().__init__()
+        weight, sweep, line = terms[:, :3].T
+        factors = terms[:, 3:].sort().values
+        n_weights, self.sweeps, lines = (int(column.max()) + 1 for column in (weight, sweep, line))
+        side, degree = int(factors.max()) + 1, factors.size(1)
+
+        key = reduce(lambda key, factor: key * side + factor, factors.T, line)
+        product = key.unique(return_inverse=True)[1]  # of each term, counted line by line
+        example = torch.empty(int(product.max()) + 1, dtype=torch.long)
+        example[product] = torch.arange(len(terms))
+        line, factors = line[example], factors[example]  # from here on, one row a product
+        table, self.lengths = _group(line, factors, lines), line.bincount().tolist()
+        slot = (table[..., 0].flatten() >= 0).nonzero()[:, 0]  # each product's place in the table
+        coefficient = slot[product] * self.sweeps + sweep
+        uses = [torch.column_stack([slot, line, factors.roll(-f, 1)[:, 1:]]) for f in range(degree)]
+
+        for name, value in dict(
+            factors=table.clamp(min=0),  # padding may read any h: its coefficient is zero
+            fold=_group(coefficient, weight, table[..., 0].numel() * self.sweeps),
+            unfold=_group(weight, coefficient, n_weights),
+            uses=_group(factors.T.flatten(), torch.cat(uses), side),
+        ).items():
+            self.register_buffer(name, value, persistent=False)
+
+    def forward(self, h: Tensor, weight: Tensor) -> Tensor:
+        """(..., side) -> (..., sweeps * lines)"""
+        tokens = _wide(h).reshape(-1, h.size(-1))
+        with torch.autocast(h.device.type, enabled=False):
+            folded = _Fold.apply(weight.flatten().to(tokens.dtype), self.fold, self.unfold)
+            folded = folded.view(*self.factors.shape[:2], self.sweeps)  # (line, product, sweep)
+            if torch.compiler.is_compiling():
+                y = _Fused.apply(tokens, folded, self.factors, self.uses)
+            else:
+                y = _Chunked.apply(tokens, folded, self.factors, self.lengths)
+        return y.view(*h.shape[:-1], y.size(-1)).to(h.dtype)
+
+
+class _Fold(torch.autograd.Function):
+    """Weights -> coefficients. Autograd's own backward would scatter, in no fixed order."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, fold: Tensor, unfold: Tensor) -> Tensor:
+        ctx.save_for_backward(unfold)
+        return _look_up(weight, fold).sum(1)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return _look_up(grad, *ctx.saved_tensors).sum(1), None, None
+
+
+def _to_blocks(x: Tensor, size: int) -> Tensor:
+    """(token, feature) -> (block, feature, token in the block): a block stays in the cache."""
+    x = F.pad(x, (0, 0, 0, -len(x) % size)).unflatten(0, (-1, size)).mT.contiguous()
+    return x.as_strided(x.shape, x.stride())  # or the compiler would optimise the copy away
+
+
+def _from_blocks(x: Tensor, tokens: int) -> Tensor:
+    return x.mT.flatten(0, 1)[:tokens].contiguous()
+
+
+class _Fused(torch.autograd.Function):
+    """For torch.compile: no tensor of (block, line, product, token) below is ever stored."""
+
+    @staticmethod
+    def forward(ctx: Any, h: Tensor, folded: Tensor, factors: Tensor, uses: Tensor) -> Tensor:
+        tokens, h = len(h), _to_blocks(h, 32)
+        ctx.save_for_backward(h, folded, factors, uses)
+        products = _product(h[:, j] for j in factors.unbind(2))
+        y = [(w[..., None] * products).sum(2) for w in folded.unbind(2)]
+        return _from_blocks(torch.cat(y, 1), tokens)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None]:
+        h, folded, factors, uses = ctx.saved_tensors
+        grads = _to_blocks(grad, 32).chunk(folded.size(2), 1)  # one a sweep
+        products = _product(h[:, j] for j in factors.unbind(2))
+        d_folded = torch.stack([(g[:, :, None] * products).sum((0, 3)) for g in grads], 2)
+        slot, line, *others = uses.unbind(2)
+        weights = _look_up(folded.flatten(0, 1), slot).unbind(2)
+        d_product = reduce(torch.add, (w[..., None] * g[:, line] for w, g in zip(weights, grads)))
+        d_h = (d_product * _product(h[:, j] for j in others)).sum(2)
+        return _from_blocks(d_h, len(grad)), d_folded, None, None
+
+
+class _Chunked(torch.autograd.Function):
+    """Uncompiled, the products must be stored: so take a few lines at a time, and use bmm."""
+
+    @staticmethod
+    def forward(ctx: Any, h: Tensor, folded: Tensor, factors: Tensor, lengths: list[int]) -> Tensor:
+        h = h.T.contiguous()  # (feature, token)
+        ctx.save_for_backward(h, folded, factors)
+        step = max(1, (2**18 if h.is_cpu else 2**26) // (1 + max(lengths) * h.size(1)))
+        ctx.chunks = [
+            (slice(start, start + step), slice(max(lengths[start : start + step])))
+            for start in range(0, len(lengths), step)
+        ]
+        y = [
+            folded[chunk].mT @ _product(F.embedding(j, h) for j in factors[chunk].unbind(2))
+            for chunk in ctx.chunks
+        ]
+        return torch.cat(y).transpose(0, 1).flatten(0, 1).T.contiguous()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None]:
+        h, folded, factors = ctx.saved_tensors
+        grad = grad.T.contiguous().unflatten(0, (folded.size(2), -1)).transpose(0, 1)
+        d_h, d_folded = torch.zeros_like(h), torch.zeros_like(folded)
+        for chunk in ctx.chunks:
+            g, indices = grad[chunk[0]], factors[chunk].unbind(2)  # g: (line, sweep, token)
+            values = [F.embedding(j, h) for j in indices]
+            d_folded[chunk] = _product(values) @ g.mT
+            d_products = folded[chunk] @ g
+            for f, j in enumerate(indices):
+                d_factor = _product([d_products, *values[:f], *values[f + 1 :]])
+                d_h.index_add_(0, j.flatten(), d_factor.flatten(0, 1))
+        return d_h.T, d_folded, None, None
+
+
+# --------------------------------------------------------------------------- the transformer
+
+
+@dataclass
+class GPTConfig:
+    """The defaults are the page's tiny model."""
+
+    vocab_size: int
+    block_size: int
+    n_layer: int = 2
+    n_head: int = 4
+    n_embd: int = 64
+    dropout: float = 0.0
+    # A kind from FFNS, or a dict of "kind", its options and "rezero", or a list with one of these
+    # for each block, in which None removes the layer.
+    ffn: str | dict | list | None = "triangle"
+
+    def __post_init__(self) -> None:
+        for name in ("vocab_size", "block_size", "n_layer", "n_head", "n_embd"):
+            _whole(name, getattr(self, name))
+        _fraction("dropout", self.dropout)
+        if self.n_embd % self.n_head:
+            raise ValueError(f"n_head ({self.n_head}) must divide n_embd ({self.n_embd})")
+        if isinstance(self.ffn, list | tuple) and len(self.ffn) != self.n_layer:
+            raise ValueError(f"ffn lists {len(self.ffn)} layers for {self.n_layer} blocks")
+
+
+def _build_ffn(spec: Any, n_embd: int) -> tuple[nn.Module | None, bool]:
+    """The layer that one entry of GPTConfig.ffn asks for, and whether it has a gain."""
+    if spec is None:
+        return None, False
+    options = dict(spec) if isinstance(spec, dict) else {"kind": spec}
+    kind, rezero = options.pop("kind", None), options.pop("rezero", False)
+    _one_of("the ffn's kind", kind, FFNS)
+    _one_of("rezero", rezero, (False, True))
+    known = [*inspect.signature(FFNS[kind]).parameters, "rezero"][1:]
+    for name in options:
+        _one_of(f"an option of {kind}", name, known)
+    return FFNS[kind](n_embd, **options), rezero
+
+
+class _Attention(nn.Module):
+    def __init__(self, config: GPTConfig) -> None:
+        super().__init__()
+        self.n_head, self.dropout = config.n_head, config.dropout
+        self.qkv = nn.Linear(config.n_embd, 3 * config.n_embd, bias=False)
+        self.proj = nn.Linear(config.n_embd, config.n_embd, bias=False)
+        self.multiplications = 2 * config.block_size * config.n_embd
+
+    def forward(self, x: Tensor) -> Tensor:
+        heads = self.qkv(x).unflatten(-1, (3, self.n_head, -1))
+        q, k, v = (part.transpose(1, 2) for part in heads.unbind(2))  # (B, head, T, head size)
+        dropout = self.dropout if self.training else 0.0
+        y = F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=True)
+        return self.proj(y.transpose(1, 2).flatten(2))
+
+
+class _Block(nn.Module):
+    def __init__(self, config: GPTConfig, spec: Any) -> None:
+        super().__init__()
+        self.attn_norm = nn.LayerNorm(config.n_embd)
+        self.attn = _Attention(config)
+        self.ffn, rezero = _build_ffn(spec, config.n_embd)
+        self.ffn_norm = nn.Identity() if self.ffn is None else nn.LayerNorm(config.n_embd)
+        self.gain = nn.Parameter(torch.empty(())) if rezero else None
+        self.drop = nn.Dropout(config.dropout)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        if self.gain is not None:  # ReZero (Bachlechner et al. 2020): the layer starts switched off
+            nn.init.zeros_(self.gain)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x + self.drop(self.attn(self.attn_norm(x)))
+        if self.ffn is None:
+            return x
+        y = self.drop(self.ffn(self.ffn_norm(x)))
+        return x + (y if self.gain is None else self.gain * y)
+
+
+class GPT(nn.Module):
+    """Token ids (B, T) -> logits (B, T, vocab_size)."""
+
+    def __init__(self, config: GPTConfig) -> None:
+        super().__init__()
+        self.config = config
+        specs = (
+            config.ffn if isinstance(config.ffn, list | tuple) else [config.ffn] * config.n_layer
+        )
+        self.token_embedding = nn.Embedding(config.vocab_size, config.n_embd)
+        self.position_embedding = nn.Embedding(config.block_size, config.n_embd)
+        self.drop = nn.Dropout(config.dropout)
+        self.blocks = nn.ModuleList(_Block(config, spec) for spec in specs)
+        self.norm = nn.LayerNorm(config.n_embd)
+        self.head = nn.Linear(config.n_embd, config.vocab_size, bias=False)
+
+    def set_step(self, step: int | None) -> None:
+        """Every model takes the training step; no layer of this one changes with it."""
+
+    def forward(self, idx: Tensor) -> Tensor:
+        if idx.size(1) > self.config.block_size:
+            raise ValueError(f"{idx.size(1)} tokens exceed block_size {self.config.block_size}")
+        positions = torch.arange(idx.size(1), device=idx.device)
+        x = self.drop(self.token_embedding(idx) + self.position_embedding(positions))
+        for block in self.blocks:
+            x = block(x)
+        return self.head(self.norm(x))
