@@ -1,6 +1,7 @@
 """The options of `python math_shapes.py closure|pick|ring|hex`."""
 
 import argparse
+import io
 import re
 import sys
 from collections.abc import Callable, Sequence
@@ -85,7 +86,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--lattice", choices=LATTICES, help="how to draw your polygon (default square)")
 
     add = command("ring", "How many products does the trace of k 2 × 2 matrices take?")
-    add("--k", type=int, help="the number of matrices: 3 to 17, or 3 to 5 in a search (default 3)")
+    add("--k", type=int, help="how many matrices: 3 to 17, or in a search 3 (the default) to 5")
     add("--search", choices=[name for name in _SEARCH_OPTIONS if name], help="look for fewer terms")
     add("--rank", type=int, help="the number of terms to try (default 2^k − 1)")
     add("--orbits", type=int, help="symmetric search: groups of k rotated terms (default: most)")
@@ -112,6 +113,8 @@ def _parser() -> argparse.ArgumentParser:
 
 def run(arguments: Sequence[str] | None = None) -> None:
     """Run one command. A mistake ends in one line on standard error and a non-zero exit."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # a pipe on Windows could not carry ∘ or ≤
     parser = _parser()
     options = vars(parser.parse_args(arguments))
     command = options.pop("command")
@@ -126,7 +129,7 @@ def run(arguments: Sequence[str] | None = None) -> None:
         parser.error("--lattice needs --polygon")
     try:
         getattr(math_report, f"print_{command}")(**options)
+    except (KeyboardInterrupt, BrokenPipeError):  # Ctrl-C, or `| head`: no message is wanted
+        sys.exit(1)
     except (ValueError, ImportError, OSError) as error:
         parser.error(str(error))
-    except KeyboardInterrupt:
-        sys.exit(130)

@@ -138,7 +138,7 @@ def search(record: Mapping[str, Any], path: Path) -> None:
     terms, errors = zip(*((fit["largest_term"], fit["error"]) for fit in record["path"]))
     probe.loglog(terms, errors, "o-", color=_BLUE, markersize=4)
     probe.set(xlabel="norm of the largest term", ylabel="squared error")
-    probe.set_title("The best fit, as its coefficients are let grow", fontsize=10)
+    probe.set_title("Border probe from the best fit", fontsize=10)
     for axes in (restarts, probe):
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(color=_GREY)

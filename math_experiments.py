@@ -281,4 +281,8 @@ def interpolation_error(
     direct = dict.fromkeys(method.outputs, 0.0)
     for (p, a_p), (q, b_q) in product(zip(cells, a), zip(cells, b)):
         direct[p[0] + q[0], p[1] + q[1]] += a_p * b_q
-    return method.condition, float(np.abs(method.multiply(a, b) - list(direct.values())).max())
+    try:
+        error = np.abs(method.multiply(a, b) - list(direct.values())).max()
+    except np.linalg.LinAlgError:  # high powers of a real point underflow to zero
+        return math.inf, math.inf
+    return method.condition, float(error)

@@ -4,12 +4,14 @@ Every heading says how far to trust what follows:
     proved      computed here in exact arithmetic
     numerical   floating point, or a random sample
     cited       someone else's theorem, not checked here
+    no result   past a limit of time or size
 """
 
 import json
 import time
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from fractions import Fraction
 from pathlib import Path
 from statistics import fmean
 
@@ -41,11 +43,13 @@ def _fact(status: str, text: str) -> None:
 def _text(value: object) -> str:
     if isinstance(value, bool):
         return "yes" if value else "no"
+    if isinstance(value, Fraction) and value.denominator > 10**6:  # too long to read
+        return f"≈{float(value):.6g}"
     return f"{value:.4g}" if isinstance(value, float) else str(value)
 
 
 def _corners(shape: Vertices) -> str:
-    return " ".join(f"{x},{y}" for x, y in shape) or "nothing"
+    return " ".join(f"{_text(x)},{_text(y)}" for x, y in shape) or "nothing"
 
 
 def print_closure(polygon: Vertices | None = None, seed: int = 0, plot: Path | None = None) -> None:
@@ -55,7 +59,7 @@ def print_closure(polygon: Vertices | None = None, seed: int = 0, plot: Path | N
         named["stable hexagon"] = experiments.stable_polygon(6)
     else:
         named = {"your polygon": shapes.polygon(polygon)}
-    powers = {name: shapes.powers(shape, 5) for name, shape in named.items()}
+    powers = {name: shapes.powers(shape, 8) for name, shape in named.items()}
     rows = [
         [
             name,
@@ -63,39 +67,34 @@ def print_closure(polygon: Vertices | None = None, seed: int = 0, plot: Path | N
             shapes.classify(shape),
             shapes.hull(shape + powers[name][1]) == shape,
             float(shapes.matmul_cost(shape)),
-            " ".join(f"{float(shapes.area(power)):.3f}" for power in powers[name]),
-            _fills_box(shape),
+            " ".join(f"{float(shapes.area(power)):.3f}" for power in powers[name][:5]),
+            _fills_box(powers[name]),
         ]
         for name, shape in named.items()
     ]
-    header = "shape | corners | kind | R∘R in R | cost/N³ | density of R, R², ... R⁵ | = its box"
+    header = "shape | corners | kind | R∘R in R | cost/N³ | density of R, R², ... R⁵ | bounding box"
     _table("proved", "Shapes of nonzeros, with row x and column y", header, rows)
     worst = max(experiments.grid_disagreement(shape) for shape in named.values())
-    _fact(
-        "numerical",
-        f"Boolean 201 × 201 products differ from R∘R in at most {worst:.2%} of entries.",
-    )
+    _fact("numerical", f"Boolean 201 × 201 products miss R∘R by at most {worst:.2%} of entries.")
     if polygon is None:
         _closure_facts(seed)
     else:
         shape, squared, *_ = powers["your polygon"]
         _fact("proved", f"R∘R has the corners: {_corners(squared)}")
-        _fact("proved", f"Density {shapes.area(shape)}, cost {shapes.matmul_cost(shape)} · N³.")
+        density, cost = _text(shapes.area(shape)), _text(shapes.matmul_cost(shape))
+        _fact("proved", f"R has density {density}, and a product costs {cost} · N³.")
     if plot:
-        import math_draw  # matplotlib takes a second to load
+        import math_draw  # only when asked for: matplotlib takes a second to load
 
         shown = ["x ≤ y, x ≤ 0.7, y ≥ 0.3", "stable hexagon", "y ≥ x + 0.2", "|x − y| ≤ 0.15"]
         shown += ["centred diamond", "tilted band"]
-        math_draw.closure(
-            named if polygon is not None else {name: named[name] for name in shown}, plot
-        )
+        math_draw.closure({name: named[name] for name in shown} if polygon is None else named, plot)
 
 
-def _fills_box(shape: shapes.Polygon, count: int = 12) -> str:
-    xs, ys = zip(*shape)
+def _fills_box(powers: list[shapes.Polygon]) -> str:
+    xs, ys = zip(*powers[0])
     box = shapes.hull((x, y) for x in (min(xs), max(xs)) for y in (min(ys), max(ys)))
-    powers = shapes.powers(shape, count)
-    return f"at power {powers.index(box) + 1}" if box in powers else f"not by power {count}"
+    return f"at power {powers.index(box) + 1}" if box in powers else f"not by power {len(powers)}"
 
 
 def _closure_facts(seed: int) -> None:
@@ -109,8 +108,8 @@ def _closure_facts(seed: int) -> None:
     rows = [[n, *(count[n] for count in counts)] for n in sorted(counts[0])]
     title = f"{_RANDOM_PATTERNS:,} random polygons with corners at quarters; {len(sample):,} differ"
     _table("numerical", title, "corners | polygons | stable | stable, with a slanted edge", rows)
-    built = [n for n in range(3, 13) if shapes.is_stable(experiments.stable_polygon(n))]
-    _fact("proved", f"Stable convex polygons were built with {_text(built)[1:-1]} corners.")
+    built = [str(n) for n in range(3, 13) if shapes.is_stable(experiments.stable_polygon(n))]
+    _fact("proved", f"Stable convex polygons were built with {', '.join(built)} corners.")
 
     windows = {"causal": 63, "window of 4": 4, "window of 16": 16}
     fields = [[name, *experiments.receptive_fields(64, w, 5)] for name, w in windows.items()]
@@ -149,10 +148,10 @@ def print_pick(
     header = "shape | |P| | B | naive | 4|P| − B − 3 | |P + P| by brute force"
     _table("proved", "Multiplications to convolve two P-shaped arrays", header, rows)
     if errors:
-        header = (
-            "shape | multiplications | real: condition | error | unit circle: condition | error"
-        )
+        header = "shape | multiplications | real: condition | error | complex: condition | error"
         _table("numerical", "Evaluate at random points, multiply, interpolate", header, errors)
+    else:
+        _fact("no result", "This polygon is too large to evaluate and interpolate.")
     if polygon is None:
         _pick_facts(seed)
     if plot:
@@ -252,9 +251,7 @@ def print_hex(
 
     cells = hexes.hexagon(small)
     onto = sorted(hexes.torus_index(cell, small) for cell in cells) == list(range(len(cells)))
-    _fact(
-        "proved", f"Radius {small}: φ maps the cells one to one onto Z_{len(cells)}: {_text(onto)}."
-    )
+    _fact("proved", f"Radius {small}: φ is one to one onto Z_{len(cells)}: {_text(onto)}")
     _learning_table(small, seeds, seed)
 
     rows = [
@@ -300,9 +297,7 @@ def _learning_table(radius: int, seeds: int, seed: int) -> None:
     header = "wrapped | outputs | centre | outer ring, mean | corners"
     _table("proved", "Products that land on an output", header, counts)
     header = "wrapped | output | learning speed | squared error at first | error removed"
-    _table(
-        "numerical", f"Training y = a ∗ b: 20 steps, the mean of {seeds} seeds", header, learning
-    )
+    _table("numerical", f"Training y = a ∗ b for 20 steps; mean of {seeds} seeds", header, learning)
 
 
 def print_search(
@@ -356,7 +351,7 @@ def print_search(
         )
     record["seconds"] = round(time.monotonic() - started, 1)
     if cut_short or time.monotonic() - started > seconds:
-        print(f"Cut short to fit into {seconds:g} s; --seconds raises the limit.")
+        print(f"Stopped for time: the limit was {seconds:g} s, and --seconds raises it.")
     if save:
         lines = (f" {json.dumps(key)}: {json.dumps(value)}" for key, value in record.items())
         save.write_text("{\n" + ",\n".join(lines) + "\n}\n", encoding="utf-8")

@@ -139,7 +139,8 @@ def _restarts(
     """Settle from start(0), start(1), ... until a fit is exact; return the fits, best first."""
     if tries < 1:
         raise ValueError(f"tries must be at least 1, not {tries}")
-    deadline, fits = _deadline(seconds), []
+    deadline = _deadline(seconds)
+    fits: list[Fit] = []
     for attempt in range(tries):
         fits.append(_settle(problem, start(attempt), deadline))
         if fits[-1].error < EXACT or time.monotonic() > deadline:

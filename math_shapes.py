@@ -72,8 +72,8 @@ def hull(points: Iterable[_Point[_Exact]]) -> tuple[_Point[_Exact], ...]:
 
 def area(corners: Sequence[_Point[_Exact]]) -> Fraction:
     """The shoelace formula. In the unit square, area is density: the share of nonzero entries."""
-    twice: int | Fraction = sum(a[0] * b[1] - a[1] * b[0] for a, b in edges(corners))
-    return Fraction(abs(twice), 2)
+    twice = Fraction(sum(a[0] * b[1] - a[1] * b[0] for a, b in edges(corners)))
+    return abs(twice) / 2
 
 
 def span(corners: Sequence[_Point[_Exact]]) -> _Exact:

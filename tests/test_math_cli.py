@@ -38,6 +38,7 @@ def test_the_script_runs_from_any_folder(tmp_path):
         ("hex", "rings 1, 3 20.41 6"),
         ("hex --radius 1", "ring 1 4.43 2"),
         ("pick --polygon '0,0 1000000000,0 0,1'", "too large"),
+        ("pick --polygon '0,0 1,0 1000,1'", "your polygon 3 3 9 6 6"),  # x^2000 underflows
         ("ring --search drop-one --tries 2 --steps 5", "No exact fit"),
     ],
 )

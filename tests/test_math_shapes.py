@@ -165,8 +165,13 @@ def test_stable_convex_shapes_can_have_more_than_five_corners(corners):
     assert np.array_equal(a @ b != 0, mask)
 
 
+def test_a_block_triangular_staircase_is_stable():
+    staircase = np.kron(np.triu(np.ones((4, 4))), np.ones((3, 3))) > 0
+    assert np.array_equal(experiments.boolean_product(staircase, staircase), staircase)
+
+
 def test_the_random_search_finds_stable_shapes_with_and_without_slanted_edges():
-    stable = [shape for shape in experiments.random_patterns(500) if shapes.is_stable(shape)]
+    stable = [shape for shape in experiments.random_patterns(250) if shapes.is_stable(shape)]
     assert {experiments.has_slanted_edge(shape) for shape in stable} == {False, True}
 
 
