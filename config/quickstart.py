@@ -1,0 +1,26 @@
+"""A first TriPLU model, on the language reference that ships with Python: no download.
+
+Cost: about a minute on 2 CPU cores. The recipe is a fast one, and is not the paper's.
+"""
+
+dataset = "python_docs"
+ffn = "triplu"
+n_layer = 2
+n_head = 4
+n_embd = 96
+block_size = 64
+rotary = True
+qk_norm = True
+out_std = 0.0
+
+optimizer = "muon"
+learning_rate = 1e-2
+schedule = "cosine"
+warmup_iters = 20
+beta2 = 0.99
+batch_size = 16
+max_iters = 800
+eval_interval = 100
+
+seeds = [1, 2, 3]
+arms = {"swiglu": dict(ffn="swiglu"), "triplu": dict(ffn="triplu")}

@@ -1,0 +1,19 @@
+"""Does normalising the product save TriPLU at a hot, constant learning rate?
+
+Reported: at 1e-3 the normalised branch has the best validation bits per byte, but every arm's
+final score degrades. The lower rates and the form of the normalisation are ours.
+Cost: 36 runs of triplu_bpe.py's size.
+"""
+
+base = "triplu_bpe.py"
+
+ffn = dict(kind="triplu", hidden=576, norm=True, alpha=1)
+learning_rate = 1e-3
+
+learning_rates = [1e-4, 3e-4, 1e-3]
+arms = {
+    "swiglu": dict(ffn=dict(kind="swiglu", hidden=768)),
+    "triplu": dict(ffn=dict(kind="triplu", hidden=576, alpha=5.0, learn_alpha=True)),
+    "triplu_alpha1": dict(ffn=dict(kind="triplu", hidden=576, alpha=1)),
+    "triplu_normed": dict(ffn=ffn),
+}

@@ -1,0 +1,224 @@
+"""Where text comes from: the user's files, and the named datasets with their downloads."""
+
+import hashlib
+import http.client
+import io
+import random
+import urllib.request
+import zipfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from pydoc_data.topics import topics
+
+from tqdm import tqdm
+
+_CHUNK = 1 << 20
+Splits = dict[str, Iterable[str]]  # "train", and maybe "val" and "heldout": the text, in chunks
+
+
+def read_text(paths: Sequence[str | Path], encoding: str = "utf-8-sig") -> Iterator[str]:
+    """The files one after another, in chunks, with every kind of line end as a newline."""
+    for path in paths:
+        try:
+            with open(path, encoding=encoding) as file:
+                while chunk := file.read(_CHUNK):
+                    yield chunk
+        except UnicodeError as error:
+            raise ValueError(
+                f"{path} is not {encoding} text ({getattr(error, 'reason', error)}); "
+                "name its encoding with --encoding, such as cp1252 or utf-16"
+            ) from error
+        except LookupError as error:
+            raise ValueError(f"--encoding={encoding} is not a text encoding") from error
+
+
+def byte_prefix(chunks: Iterable[str], n_bytes: int | None) -> Iterator[str]:
+    """The first `n_bytes` of the text as UTF-8, backing up to a whole character. None: all."""
+    for chunk in chunks:
+        if n_bytes is not None:
+            data = chunk.encode()
+            if len(data) >= n_bytes:
+                yield data[:n_bytes].decode(errors="ignore")
+                return
+            n_bytes -= len(data)
+        yield chunk
+
+
+# ---- Downloads ----
+
+
+@dataclass(frozen=True)
+class Download:
+    url: str
+    size: int  # of the whole file
+    sha256: str | None = None
+    prefix: int | None = None  # fetch only this many bytes; a pinned URL and `size` vouch for them
+
+    def fetch(self, folder: Path) -> Path:
+        """The file in `folder`, downloaded if need be. It appears there only once it is checked."""
+        name = self.url.rsplit("/", 1)[1]
+        path = folder / (f"first-{self.prefix}-{name}" if self.prefix else name)
+        if not path.exists():
+            data = self._read()
+            if self.sha256 and hashlib.sha256(data).hexdigest() != self.sha256:
+                raise OSError("its SHA-256 is not the published one")
+            folder.mkdir(parents=True, exist_ok=True)
+            partial = path.with_name(path.name + ".partial")
+            partial.write_bytes(data.decode(errors="ignore").encode() if self.prefix else data)
+            partial.replace(path)
+        return path
+
+    def _read(self) -> bytes:
+        wanted, data = self.prefix or self.size, bytearray()
+        headers = {"Range": f"bytes=0-{wanted - 1}"} if self.prefix else {}
+        request = urllib.request.Request(self.url, headers=headers)
+        with (
+            urllib.request.urlopen(request, timeout=30) as reply,
+            tqdm(total=wanted, desc="download", unit="B", unit_scale=True, disable=None) as bar,
+        ):
+            whole = reply.headers["Content-Range"] or reply.headers["Content-Length"]
+            if whole and whole.split("/")[-1] != str(self.size):
+                raise OSError(f"it has {whole.split('/')[-1]} bytes, not {self.size}")
+            # A server may ignore the range and send everything, so we do the stopping.
+            while block := reply.read(min(_CHUNK, wanted - len(data))):
+                data += block
+                bar.update(len(block))
+        if len(data) < wanted:
+            raise OSError(f"it was cut off after {len(data)} of {wanted} bytes")
+        return bytes(data)
+
+
+_STORIES = (
+    "https://huggingface.co/datasets/roneneldan/TinyStories/resolve/"
+    "f54c09fd23315a6f9c86f9dc80f725de7d8f9c64/"
+)
+_STORIES_TRAIN = Download(_STORIES + "TinyStories-train.txt", 1_924_281_556, prefix=2**21)
+_STORIES_VALID = Download(
+    _STORIES + "TinyStories-valid.txt",
+    19_447_282,
+    "94e431816c4cce81ff71e4408ff8d3bda9a42e8d2663986697c3954288cb38b4",
+)
+_WIKITEXT = Download(
+    "https://huggingface.co/datasets/ggml-org/ci/resolve/"
+    "927b3642933080f1b0e811e2f916e14c292992f9/wikitext-2-raw-v1.zip",
+    4_721_645,
+    "ef7edb566e3e2b2d31b29c1fdb0c89a4cc683597484c3dc2517919c615435a11",
+)
+_SHAKESPEARE = Download(
+    "https://raw.githubusercontent.com/karpathy/char-rnn/"
+    "6f9487a6fe5b420b7ca9afb0d7c078e37c1d1b4e/data/tinyshakespeare/input.txt",
+    1_115_394,
+    "86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed",
+)
+
+
+# ---- Recipes: downloaded files -> splits. With no "val", the last 10% validates. ----
+
+
+def _python_docs() -> Splits:
+    """Python's language reference. Its topics overlap, which would leak into validation."""
+    paragraphs: dict[str, str] = {}
+    for name in sorted(topics):
+        for paragraph in topics[name].strip("\n").split("\n\n"):
+            paragraphs.setdefault(" ".join(paragraph.split()), paragraph)
+    return {"train": ["\n\n".join(paragraphs.values()) + "\n"]}
+
+
+def _cut_stories(path: Path, **sizes: int) -> Splits:
+    """Consecutive splits of the given bytes, each starting at a new story."""
+    end_of_story = "<|endoftext|>\n"
+    rest = "".join(byte_prefix(read_text([path]), sum(sizes.values()) + 50_000))
+    splits: Splits = {}
+    for name, size in sizes.items():
+        if len(rest.encode()) < size:
+            raise ValueError(f"{path} has {len(rest.encode()):,} bytes for {name}, not {size:,}")
+        text = "".join(byte_prefix([rest], size))
+        splits[name], rest = [text], rest[len(text) :].partition(end_of_story)[2]
+    return splits
+
+
+def _stories_50mb(train: Path, valid: Path) -> Splits:
+    return _cut_stories(train, train=50_000_000) | _cut_stories(valid, val=10**6, heldout=10**6)
+
+
+def _wikitext(path: Path) -> Splits:
+    def member(name: str) -> list[str]:
+        with zipfile.ZipFile(path) as archive:
+            file = archive.open(f"wikitext-2-raw/wiki.{name}.raw")
+            return [io.TextIOWrapper(file, encoding="utf-8-sig").read()]
+
+    try:
+        return {"train": member("train"), "val": member("valid"), "heldout": member("test")}
+    except (zipfile.BadZipFile, KeyError) as error:
+        raise ValueError(
+            f"{path} is not WikiText-2's zip; for unpacked files use --input, --val and --heldout"
+        ) from error
+
+
+def _arithmetic_lite() -> Splits:
+    """Ours: lines such as 12+34=46 and 7*8=56, for numbers below 100, split 80 / 10 / 10."""
+    rng = random.Random(0)
+    problems = [(a, sign, b) for a in range(100) for b in range(a + 1) for sign in "+*"]
+    rng.shuffle(problems)
+
+    def text(problems: list[tuple[int, str, int]]) -> str:
+        lines = [
+            f"{x}{sign}{y}={x + y if sign == '+' else x * y}\n"
+            for a, sign, b in problems
+            for x, y in sorted({(a, b), (b, a)})  # 3+5 in training would give 5+3 away
+        ]
+        return "".join(rng.sample(lines, len(lines)))
+
+    tenth = len(problems) // 10
+    return {
+        "train": [text(problems[2 * tenth :]) for _ in range(8)],  # so the order is no clue
+        "val": [text(problems[:tenth])],
+        "heldout": [text(problems[tenth : 2 * tenth])],
+    }
+
+
+@dataclass(frozen=True)
+class Recipe:
+    split: Callable[..., Splits]  # takes one path for each download
+    downloads: tuple[Download, ...] = ()
+    tokenizer: str = "char"
+
+
+RECIPES = {
+    "python_docs": Recipe(_python_docs),
+    "shakespeare": Recipe(lambda path: {"train": read_text([path])}, (_SHAKESPEARE,)),
+    "tinystories": Recipe(
+        lambda path: _cut_stories(path, train=1_000_000, val=200_000, heldout=200_000),
+        (_STORIES_TRAIN,),
+    ),
+    "tinystories_2mb": Recipe(
+        lambda path: {"train": byte_prefix(read_text([path]), 2**21)}, (_STORIES_TRAIN,)
+    ),
+    "tinystories_bpe": Recipe(
+        lambda path: _cut_stories(path, train=1_600_000, val=200_000, heldout=200_000),
+        (_STORIES_TRAIN,),
+        "bpe",
+    ),
+    "tinystories_bpe_50mb": Recipe(
+        _stories_50mb, (replace(_STORIES_TRAIN, prefix=50_000_004), _STORIES_VALID), "bpe"
+    ),
+    "wikitext2": Recipe(_wikitext, (_WIKITEXT,), "bpe"),
+    "arithmetic_lite": Recipe(_arithmetic_lite),
+}
+
+
+def recipe_splits(name: str, download_dir: Path, sources: Sequence[str | Path] = ()) -> Splits:
+    """A recipe's text. `sources` are local files that stand in, unchecked, for its downloads."""
+    recipe = RECIPES[name]
+    if sources and len(sources) != len(recipe.downloads):
+        raise ValueError(f"{name} takes {len(recipe.downloads)} --source files, not {len(sources)}")
+    try:
+        paths = sources or [download.fetch(download_dir) for download in recipe.downloads]
+    except (OSError, http.client.HTTPException) as error:
+        urls = " and ".join(download.url for download in recipe.downloads)
+        raise OSError(
+            f"cannot download {urls}: {error}\nTo use a local file instead: "
+            f"python prepare.py {name} --source{' FILE' * len(recipe.downloads)}"
+        ) from error
+    return recipe.split(*map(Path, paths))
