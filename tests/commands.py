@@ -1,0 +1,60 @@
+"""Run the scripts as a user does: in this process where that is enough, else in a new one."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+
+from configurator import run_command
+
+ROOT = Path(__file__).parent.parent
+TINY = [
+    *("--n_layer=1", "--n_head=2", "--n_embd=16", "--block_size=16", "--batch_size=8"),
+    *("--max_iters=6", "--eval_interval=3", "--learning_rate=1e-2", "--device=cpu", "--plot=false"),
+]
+
+
+def run(script, *args):
+    with mock.patch.object(sys, "argv", [script.__name__, *map(str, args)]):
+        run_command(script.main)
+
+
+def refusal(script, *args):
+    """The message with which a script exits: one or two lines, and no traceback."""
+    with pytest.raises(SystemExit) as stop:
+        run(script, *args)
+    message = stop.value.code
+    assert isinstance(message, str) and len(message.splitlines()) <= 2, message
+    return message
+
+
+def start(*args, cwd=ROOT, env=None, **options):
+    env = os.environ | {"OMP_NUM_THREADS": "1"} | (env or {})
+    pipes = dict(stdout=subprocess.PIPE, stderr=subprocess.PIPE, encoding="utf-8")
+    return subprocess.Popen([sys.executable, *map(str, args)], cwd=cwd, env=env, **pipes, **options)
+
+
+def python(*args, **options):
+    """The standard output of a new process, which must succeed."""
+    process = start(*args, **options)
+    out, err = process.communicate(timeout=600)
+    assert process.returncode == 0, err
+    return out
+
+
+def weights_in(out_dir, name="ckpt.pt"):
+    return torch.load(Path(out_dir) / name, weights_only=True)["model"]
+
+
+def same_weights(a, b):
+    a, b = weights_in(a), weights_in(b)
+    return a.keys() == b.keys() and all(torch.equal(a[name], b[name]) for name in a)
+
+
+def metrics_in(out_dir):
+    return [json.loads(line) for line in (Path(out_dir) / "metrics.jsonl").read_text().splitlines()]

@@ -1,0 +1,42 @@
+import random
+
+import pytest
+import torch
+from commands import TINY, run
+from hypothesis import settings
+
+import train
+
+settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)
+settings.load_profile("quick")
+torch.set_num_threads(1)  # the models are too small to gain from more
+
+
+@pytest.fixture(scope="session")
+def text_file(tmp_path_factory):
+    """About 12,000 characters that a tiny model can learn something about."""
+    rng = random.Random(0)
+    nouns, verbs = ["cat", "dog", "owl", "café", "robot"], ["sees", "likes", "follows"]
+    lines = [
+        f"the {rng.choice(nouns)} {rng.choice(verbs)} the {rng.choice(nouns)}.\n"
+        for _ in range(500)
+    ]
+    path = tmp_path_factory.mktemp("text") / "animals.txt"
+    path.write_text("".join(lines), encoding="utf-8", newline="")
+    return path
+
+
+@pytest.fixture(scope="session")
+def tiny(text_file, tmp_path_factory):
+    """The flags of a run that takes a tenth of a second."""
+    return [*TINY, f"--dataset={text_file}", f"--data_dir={tmp_path_factory.mktemp('data')}"]
+
+
+@pytest.fixture(scope="session")
+def trained(tiny, tmp_path_factory):
+    """The folder of a TriPLU run that has learned its text. Tests must not change it."""
+    out_dir = tmp_path_factory.mktemp("trained")
+    run(
+        train, *tiny, f"--out_dir={out_dir}", "--max_iters=150", "--eval_interval=50", "--n_layer=2"
+    )
+    return out_dir

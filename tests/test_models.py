@@ -1,0 +1,88 @@
+"""What all three model files promise, and what every config does."""
+
+import shutil
+
+import pytest
+import torch
+from commands import ROOT, metrics_in, python, run
+
+import sample
+import train
+from checkpoint import build_model
+from configurator import load_config, model_file, read_config_file
+
+MODELS = ["triplu", "shapes", "pyramid"]
+KINDS = [(model, kind) for model in MODELS for kind in model_file(model).FFNS]
+ANY_WIDTH = [(model, kind) for model, kind in KINDS if kind != "hex"]
+
+
+def small_flags(tiny, model, kind):
+    if model != "pyramid":
+        return [*tiny, f"--model={model}", f"--ffn={kind}"]
+    sizeless = [flag for flag in tiny if not flag.startswith("--n_")]
+    return [*sizeless, "--model=pyramid", f"--ffn={kind}", "--batch_size=2", "--learning_rate=1e-3"]
+
+
+@pytest.mark.parametrize("model, kind", ANY_WIDTH)
+def test_a_layer_drops_into_any_transformer(model, kind):
+    layer = model_file(model).FFNS[kind](64)
+    assert sum(p.numel() for p in layer.parameters()) == pytest.approx(8 * 64**2, rel=0.12)
+    for shape in [(64,), (3, 64), (2, 1, 3, 64)]:
+        assert layer(torch.randn(shape)).shape == shape
+    x = torch.randn(3, 64)
+    with torch.autocast("cpu", torch.bfloat16):
+        rough = layer(x)
+    precise = layer.double()(x.double())
+    assert precise.dtype == torch.float64 and (rough - precise).norm() < 0.05 * precise.norm()
+
+
+@pytest.mark.parametrize("model, kind", KINDS)
+def test_every_kind_is_causal_trains_and_samples(tiny, tmp_path, capsys, model, kind):
+    flags = [*small_flags(tiny, model, kind), "--eval_tokens=64", "--max_iters=8"]
+    run(train, *flags, "--eval_interval=4", f"--out_dir={tmp_path}")
+    first, last = metrics_in(tmp_path)
+    assert last["val_loss"] < first["val_loss"]
+    capsys.readouterr()
+    run(sample, f"--out_dir={tmp_path}", "--max_new_tokens=3")
+    assert len(capsys.readouterr().out) == 4
+
+    network, _ = sample.load_model(sample.load_checkpoint(tmp_path))
+    with torch.no_grad():
+        logits = network(torch.tensor([[1, 2, 3, 4, 5], [1, 2, 3, 6, 7]]))
+    torch.testing.assert_close(logits[0, :3], logits[1, :3])
+    assert not torch.allclose(logits[0, 3:], logits[1, 3:])
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "config").glob("*.py")), ids=lambda path: path.stem)
+def test_every_arm_builds(path):
+    for arm in [None, *read_config_file(path).get("arms", {})]:
+        config = load_config(path, arm)
+        with torch.no_grad():
+            logits = build_model(config, 11)(torch.tensor([[1, 2]]))
+        assert logits.shape == (1, 2, 11) and logits.isfinite().all(), arm
+
+
+def test_each_model_file_trains_when_copied_alone(tmp_path):
+    for model in MODELS:
+        (tmp_path / model).mkdir()
+        shutil.copy(ROOT / f"model_{model}.py", tmp_path / model)
+    script = """
+import importlib, sys, torch
+sys.modules.update(dict.fromkeys(["tiktoken", "sentencepiece", "matplotlib"]))  # not importable
+for name, kind in [("triplu", "triplu"), ("shapes", "triangle"), ("pyramid", "triangle")]:
+    sys.path.insert(0, name)
+    file = importlib.import_module(f"model_{name}")
+    sys.path.pop(0)
+    del sys.modules[f"model_{name}"]
+    model = file.GPT(file.GPTConfig(vocab_size=5, block_size=8, ffn=kind))
+    optimizer, ids = torch.optim.AdamW(model.parameters(), 1e-3), torch.arange(9) % 5
+    for step in range(15):
+        model.set_step(step)
+        loss = torch.nn.functional.cross_entropy(model(ids[None, :-1])[0], ids[1:])
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    print(loss.item())
+"""
+    losses = [float(line) for line in python("-I", "-c", script, cwd=tmp_path).split()]
+    assert len(losses) == 3 and max(losses) < 0.5  # guessing scores 1.6

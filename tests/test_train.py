@@ -1,0 +1,374 @@
+import json
+import math
+import os
+import pickle
+import shutil
+import signal
+import sys
+
+import numpy as np
+import pytest
+import torch
+from commands import metrics_in, python, refusal, run, same_weights, start, weights_in
+from filelock import FileLock
+from hypothesis import given
+from hypothesis import strategies as st
+
+import hardware
+import prepare
+import sample
+import train
+from checkpoint import build_model, load_checkpoint, load_model
+from configurator import Config
+from evaluate import score, token_losses
+from optimizers import Muon, beta1_at, learning_rate_at, weights
+from prepare import load_dataset
+from quantize import FewBit, quantize
+
+
+def test_a_run_learns_and_leaves_its_files(trained):
+    lines = metrics_in(trained)
+    assert [line["step"] for line in lines] == [50, 100, 150]
+    assert lines[-1]["val_loss"] < 0.7 < lines[0]["train_loss"]
+    assert 0 < lines[0]["seconds"] < lines[1]["seconds"]
+    best = min(lines, key=lambda line: line["val_loss"])
+    assert load_checkpoint(trained)["step"] == best["step"]
+
+
+def test_heldout_is_scored_at_the_best_checkpoint(tiny, text_file, tmp_path):
+    # Validation is unlike the training text, so it gets worse and the best step is not the last.
+    (tmp_path / "val.txt").write_text("tttteeee....hhhh" * 9)
+    inputs = ("--input", text_file, "--val", tmp_path / "val.txt", "--heldout", text_file)
+    run(prepare, *inputs, "--out_dir", tmp_path / "data")
+    flags = (f"--dataset={tmp_path / 'data'}", "--max_iters=40", "--eval_tokens=999", "--plot")
+    run(train, *tiny, *flags, f"--out_dir={tmp_path}")
+    best = json.loads((tmp_path / "result.json").read_text())["best"]
+    model, tokenizer = load_model(load_checkpoint(tmp_path))
+    heldout = load_dataset(tmp_path / "data").splits["heldout"][:1000]
+    assert best["step"] < 40
+    assert best["heldout_loss"] == score(model, heldout, 16, tokenizer)["loss"]
+    assert (tmp_path / "loss.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("length", [2, 16, 17, 18, 50])
+def test_every_token_is_scored_once(trained, length):
+    model, tokenizer = load_model(load_checkpoint(trained))
+    ids = tokenizer.encode("the café sees the owl.\n" * 3)[:length]
+    expected = [
+        -model(torch.tensor(ids[None, (t - 1) // 16 * 16 : t]))[0, -1].log_softmax(0)[ids[t]].item()
+        for t in range(1, length)
+    ]
+    assert token_losses(model, ids, 16) == pytest.approx(expected, abs=1e-5)
+    bits, text = sum(expected) / math.log(2), tokenizer.decode(ids[1:])
+    assert score(model, ids, 16, tokenizer) == pytest.approx(
+        dict(loss=np.mean(expected), bpc=bits / len(text), bpb=bits / len(text.encode())), abs=1e-5
+    )
+
+
+def test_two_arms_share_all_but_their_ffn():
+    a, b, reseeded = (
+        build_model(Config(seed=seed, model_args=dict(ffn=ffn)), 11).state_dict()
+        for seed, ffn in [(1, "mlp"), (1, [None, "triplu"]), (2, "mlp")]
+    )
+    shared = [name for name in b if ".ffn." not in name]
+    assert len(shared) > 8 and all(torch.equal(a[name], b[name]) for name in shared)
+    assert not torch.equal(a["head.weight"], reseeded["head.weight"])
+    assert not torch.equal(a["blocks.0.attn.qkv.weight"], a["blocks.1.attn.qkv.weight"])
+
+
+def test_batches_depend_on_the_seed_and_step_and_reach_the_last_token():
+    tokens, config = np.arange(20, dtype=np.uint16), Config(block_size=16, batch_size=64)
+    x, y = train.get_batch(tokens, 3, config)
+    assert torch.equal(y, x + 1) and (x.min(), y.max()) == (0, 19)
+    assert torch.equal(x, train.get_batch(tokens, 3, config)[0])
+    assert not torch.equal(x, train.get_batch(tokens, 4, config)[0])
+
+
+# ---- Schedules and optimizers ----
+
+SCHEDULES = ["constant", "cosine", "one_cycle"]
+
+
+@given(st.sampled_from(SCHEDULES), st.integers(1, 30), st.none() | st.integers(0, 40))
+def test_the_rate_is_always_positive_and_at_most_the_peak(schedule, max_iters, warmup):
+    config = Config(schedule=schedule, max_iters=max_iters, warmup_iters=warmup, learning_rate=1)
+    assert all(0 < learning_rate_at(step, config) <= 1 for step in range(max_iters))
+
+
+def test_one_cycle_is_pytorchs():
+    config = Config(schedule="one_cycle", max_iters=55, learning_rate=3e-3)
+    optimizer = torch.optim.AdamW([torch.zeros(1, requires_grad=True)])
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 3e-3, total_steps=55, pct_start=0.1)
+    for step in range(55):
+        group = optimizer.param_groups[0]
+        assert learning_rate_at(step, config) == pytest.approx(group["lr"])
+        assert beta1_at(step, config) == pytest.approx(group["betas"][0])
+        optimizer.step()
+        schedule.step()
+
+
+def test_cosine_warms_up_then_falls_to_its_floor():
+    config = Config(schedule="cosine", max_iters=109, warmup_iters=9, learning_rate=1, min_lr=0.2)
+    rates = [learning_rate_at(step, config) for step in (0, 9, 59, 109)]
+    assert rates == pytest.approx([0.1, 1, 0.6, 0.2])
+
+
+@pytest.mark.parametrize("shape", [(12, 5), (5, 12)])
+def test_muon_is_pytorchs_up_to_bfloat16(shape):
+    torch.manual_seed(0)
+    ours, theirs = (torch.nn.Parameter(torch.ones(shape)) for _ in range(2))
+    mine = Muon([ours])
+    mine.param_groups[0].update(lr=0.1, weight_decay=0.5)
+    reference = torch.optim.Muon([theirs], 0.1, 0.5, 0.9, adjust_lr_fn="match_rms_adamw")
+    for _ in range(3):
+        ours.grad = torch.randn(shape)
+        theirs.grad = ours.grad.clone()
+        mine.step()
+        reference.step()
+    torch.testing.assert_close(ours, theirs, atol=3e-3, rtol=0)  # each step moves about 2e-2
+
+
+@pytest.mark.parametrize(
+    "flags", [["--max_iters=1"], ["--warmup_iters=0"], ["--warmup_iters=6"], ["--eval_interval=99"]]
+)
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_short_runs_make_every_update_and_a_checkpoint(tiny, tmp_path, schedule, flags):
+    run(train, *tiny, *flags, f"--schedule={schedule}", f"--out_dir={tmp_path}")
+    saved = load_checkpoint(tmp_path / "ckpt.pt")
+    updates = saved["optimizers"][0]["state"][0]["step"]
+    assert updates == saved["config"]["max_iters"] == metrics_in(tmp_path)[-1]["step"]
+
+
+def test_weights_are_chosen_by_role():
+    ffn = [dict(kind="triangle", layout="open", rezero=True), dict(kind="triangle", layout="wrap")]
+    chosen = weights(build_model(Config(model="shapes", model_args=dict(ffn=ffn)), 11))
+    assert {"blocks.0.ffn.weight", "blocks.1.ffn.weight"} <= chosen.keys()
+    assert not [name for name in chosen if "norm" in name or "gain" in name or "bias" in name]
+
+
+def test_accumulation_equals_a_larger_batch(tiny, tmp_path):
+    run(train, *tiny, f"--out_dir={tmp_path / 'a'}")
+    parts = ("--batch_size=2", "--gradient_accumulation_steps=4")
+    run(train, *tiny, *parts, f"--out_dir={tmp_path / 'b'}")
+    torch.testing.assert_close(weights_in(tmp_path / "a"), weights_in(tmp_path / "b"), **ROUNDING)
+
+
+ROUNDING = dict(atol=2e-4, rtol=0)  # an update moves a weight by about 1e-2
+
+
+def test_two_processes_equal_one(tiny, tmp_path):
+    flags = [*tiny, "--batch_size=2", "--gradient_accumulation_steps=3"]
+    run(train, *flags, f"--out_dir={tmp_path / 'a'}")
+    torchrun = ("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1")
+    out = python(*torchrun, "--nproc_per_node=2", "train.py", *flags, f"--out_dir={tmp_path / 'b'}")
+    torch.testing.assert_close(weights_in(tmp_path / "a"), weights_in(tmp_path / "b"), **ROUNDING)
+    losses = [metrics_in(tmp_path / name)[-1]["train_loss"] for name in "ab"]
+    assert losses[0] == pytest.approx(losses[1], abs=1e-4) and out.count("best:") == 1
+
+
+# ---- Few bits ----
+
+
+def test_few_bit_formulas():
+    w = torch.tensor([-3.0, -0.2, 0.0, 0.8, 1.0])  # mean |w| is 1
+    assert quantize(w, 1).tolist() == [-1, -1, 1, 1, 1]
+    assert quantize(w, 1.58).tolist() == [-1, 0, 0, 1, 1]
+    assert quantize(w, 3).tolist() == [-3, 0, 0, 1, 1]
+    assert quantize(torch.zeros(3), 1.58).tolist() == [0, 0, 0]
+
+
+@pytest.mark.parametrize("bits, values", [(1, 2), (1.58, 3), (3, 7)])
+def test_few_bit_runs_load_rounded_and_learn_straight_through(tiny, tmp_path, bits, values):
+    run(train, *tiny, f"--weight_bits={bits}", "--tie_weights", f"--out_dir={tmp_path}")
+    saved = load_checkpoint(tmp_path / "ckpt.pt")
+    rounded, tokenizer = load_model(saved)
+    assert max(len(w.unique()) for w in weights(rounded).values()) == values
+    val = load_dataset(saved["data"]["folder"]).splits["val"]
+    assert score(rounded, val, 16, tokenizer)["loss"] == metrics_in(tmp_path)[-1]["val_loss"]
+
+    precise, _ = load_model(saved | {"config": saved["config"] | {"weight_bits": 0}})
+    idx = torch.randint(9, (2, 16))
+    FewBit(precise, bits)(idx).square().sum().backward()
+    rounded(idx).square().sum().backward()
+    torch.testing.assert_close(*([p.grad for p in m.parameters()] for m in (precise, rounded)))
+
+
+# ---- Stopping and resuming ----
+
+NOISY = {
+    "triplu": ["--dropout=0.2", "--optimizer=muon", "--schedule=cosine", "--weight_bits=1.58"],
+    "shapes": ["--model=shapes", "--ffn={'kind': 'hexconv', 'radius': 2, 'ring_dropout': 0.5}"],
+    "pyramid": ["--model=pyramid", "--ffn={'kind': 'queens', 'side': 5}", "--dropout=0.1"],
+}
+
+
+def during_step(monkeypatch, number, action):
+    real = train.get_batch
+
+    def get_batch(tokens, step, config):
+        if step == number:
+            action()
+        return real(tokens, step, config)
+
+    monkeypatch.setattr(train, "get_batch", get_batch)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("model", NOISY)
+def test_resuming_after_a_signal_is_exact(tiny, tmp_path, monkeypatch, model, number):
+    flags = [*tiny, *NOISY[model], "--max_iters=8"]
+    run(train, *flags, f"--out_dir={tmp_path / 'whole'}")
+    with monkeypatch.context() as patch, pytest.raises(SystemExit) as stop:
+        during_step(patch, 3, lambda: os.kill(os.getpid(), number))
+        run(train, *flags, f"--out_dir={tmp_path}")
+    assert stop.value.code == 128 + number and load_checkpoint(tmp_path / "ckpt.pt")["step"] == 4
+    run(train, *flags, f"--out_dir={tmp_path}", "--init_from=resume")
+    assert same_weights(tmp_path, tmp_path / "whole")
+    timeless = [[m | {"seconds": 0} for m in metrics_in(d)] for d in (tmp_path, tmp_path / "whole")]
+    assert timeless[0] == timeless[1]
+
+
+def test_resuming_after_sigkill_while_saving_is_exact(tiny, tmp_path):
+    flags = [*tiny, *NOISY["triplu"], "--max_iters=9"]
+    killed_midway = """
+import os, torch, train, sys
+save = torch.save
+def half_save(contents, file):
+    if contents["step"] == 6 and "optimizers" in contents:
+        file.write(b"half a checkpoint")
+        file.flush()
+        os.kill(os.getpid(), 9)
+    save(contents, file)
+torch.save = half_save
+train.main(sys.argv[1:])
+"""
+    victim = start("-c", killed_midway, *flags, f"--out_dir={tmp_path}")
+    run(train, *flags, f"--out_dir={tmp_path / 'whole'}")
+    victim.communicate()
+    assert victim.returncode == -9 and load_checkpoint(tmp_path / "ckpt.pt")["step"] == 3
+    run(train, *flags, f"--out_dir={tmp_path}", "--init_from=resume")
+    assert same_weights(tmp_path, tmp_path / "whole")
+    assert [line["step"] for line in metrics_in(tmp_path)] == [3, 6, 9]
+
+
+@pytest.mark.parametrize("model", NOISY)
+def test_evaluating_does_not_move_training(tiny, tmp_path, model):
+    for interval in (1, 4):
+        flags = (f"--eval_interval={interval}", f"--out_dir={tmp_path / str(interval)}")
+        run(train, *tiny, *NOISY[model], *flags)
+    assert same_weights(tmp_path / "1", tmp_path / "4")
+
+
+def test_a_finished_run_can_be_extended(tiny, tmp_path):
+    run(train, *tiny, f"--out_dir={tmp_path / 'whole'}", "--max_iters=9")
+    run(train, *tiny, f"--out_dir={tmp_path}")
+    run(train, *tiny, f"--out_dir={tmp_path}", "--max_iters=9", "--init_from=resume")
+    assert same_weights(tmp_path, tmp_path / "whole")
+
+
+def test_a_new_run_sets_the_old_one_aside(tiny, tmp_path, capsys):
+    run(train, *tiny, f"--out_dir={tmp_path}")
+    old = (tmp_path / "ckpt.pt").read_bytes()
+    refusal(train, *tiny, f"--out_dir={tmp_path}", "--ffn=typo")
+    assert (tmp_path / "ckpt.pt").read_bytes() == old
+    for _ in range(2):
+        run(train, *tiny, f"--out_dir={tmp_path}", "--seed=2")
+    assert (tmp_path / "previous-1/ckpt.pt").read_bytes() == old
+    assert "previous-2" in capsys.readouterr().out and len(metrics_in(tmp_path)) == 2
+
+
+def test_two_runs_cannot_share_a_folder(tiny, tmp_path):
+    with FileLock(tmp_path / ".lock"):
+        assert "another run" in refusal(train, *tiny, f"--out_dir={tmp_path}")
+
+
+def test_resume_refuses_what_changed(tiny, text_file, tmp_path):
+    run(train, *tiny, f"--out_dir={tmp_path}")
+    old = (tmp_path / "ckpt.pt").read_bytes()
+    (tmp_path / "other.txt").write_bytes(text_file.read_bytes().replace(b"cat", b"act", 1))
+    for flag, cause in [
+        (f"--dataset={tmp_path / 'other.txt'}", "the dataset has changed"),
+        ("--n_embd=32", "n_embd was 16 and is now 32"),
+        ("--ffn={'kind': 'triplu', 'alpha': 1}", "ffn was 'triplu'"),
+        ("--model=shapes", "model was 'triplu'"),
+        ("--weight_bits=1", "weight_bits was"),
+        ("--max_iters=2", "at step 6"),
+        (f"--out_dir={tmp_path / 'empty'}", "no checkpoint"),
+    ]:
+        assert cause in refusal(train, *tiny, f"--out_dir={tmp_path}", "--init_from=resume", flag)
+    assert (tmp_path / "ckpt.pt").read_bytes() == old
+
+
+@pytest.mark.parametrize("damage", ["truncated", "empty", "code", "pickled code", "foreign"])
+def test_bad_checkpoints_are_refused(tiny, trained, tmp_path, damage):
+    class Code:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    path, good = tmp_path / "ckpt.pt", (trained / "ckpt.pt").read_bytes()
+    if damage in ("code", "foreign"):
+        torch.save({"format": 1, "model": Code()} if damage == "code" else {"model": {}}, path)
+    else:
+        contents = {"truncated": good[:5000], "empty": b""}
+        path.write_bytes(contents.get(damage, pickle.dumps(Code(), protocol=2)))
+    assert "ckpt.pt" in refusal(sample, f"--out_dir={tmp_path}")
+    assert "ckpt.pt" in refusal(train, *tiny, f"--out_dir={tmp_path}", "--init_from=resume")
+    assert not (tmp_path / "ran").exists()
+
+
+def test_divergence_stops_and_keeps_the_last_good_checkpoint(tiny, tmp_path):
+    run(train, *tiny, f"--out_dir={tmp_path}")
+    good = (tmp_path / "ckpt.pt").read_bytes()
+    hot = ("--init_from=resume", "--max_iters=50", "--learning_rate=1e30")
+    assert "nan at step 8" in refusal(train, *tiny, f"--out_dir={tmp_path}", *hot)
+    assert (tmp_path / "ckpt.pt").read_bytes() == good
+    assert json.loads((tmp_path / "result.json").read_text())["status"] == "diverged"
+
+
+def test_a_split_shorter_than_a_block_gives_both_sizes(tiny, tmp_path):
+    (tmp_path / "short.txt").write_text("abcdefghij" * 10)
+    message = refusal(train, *tiny, f"--dataset={tmp_path / 'short.txt'}", f"--out_dir={tmp_path}")
+    assert "val split has 10 tokens" in message and "needs 17" in message
+
+
+# ---- Hardware ----
+
+
+def test_without_a_gpu_or_a_compiler(tiny, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.mps, "is_available", lambda: False)
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    run(train, *tiny, "--device=auto", "--compile=true", f"--out_dir={tmp_path}")
+    assert "on cpu, float32, uncompiled (no C++ compiler was found)" in capsys.readouterr().out
+    assert "choose from cpu" in refusal(train, *tiny, "--device=cuda", f"--out_dir={tmp_path}")
+
+
+def test_apple_and_windows_run_uncompiled(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.mps, "is_available", lambda: True)
+    device = hardware.choose_device()
+    assert device.type == "mps" and "MPS" in hardware.why_not_compile(Config(), device, 10**9)
+    assert hardware.choose_dtype("auto", device, compiled=False) == torch.float32
+    monkeypatch.setattr(sys, "platform", "win32")
+    assert "Windows" in hardware.why_not_compile(Config(), torch.device("cpu"), 10**9)
+
+
+def test_bfloat16_trains_nearly_as_float32_does(tiny, tmp_path):
+    for dtype in ("float32", "bfloat16"):
+        run(train, *tiny, f"--dtype={dtype}", f"--out_dir={tmp_path / dtype}")
+    full, half = (metrics_in(tmp_path / dtype)[-1]["val_loss"] for dtype in ("float32", "bfloat16"))
+    assert 0 < abs(full - half) < 0.02
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
+def test_train_compiled_then_sample_with_the_dataset_deleted(tiny, tmp_path, capsys):
+    flags = [*tiny, f"--data_dir={tmp_path / 'data'}"]
+    run(train, *flags, "--compile=false", f"--out_dir={tmp_path / 'eager'}")
+    run(train, *flags, "--compile=true", f"--out_dir={tmp_path}")
+    assert json.loads((tmp_path / "result.json").read_text())["compiled"]
+    losses = [metrics_in(folder)[-1]["val_loss"] for folder in (tmp_path, tmp_path / "eager")]
+    assert losses[0] == pytest.approx(losses[1], abs=1e-2)
+    shutil.rmtree(tmp_path / "data")
+    capsys.readouterr()
+    run(sample, f"--out_dir={tmp_path}", "--max_new_tokens=20")
+    assert len(capsys.readouterr().out) == 21
