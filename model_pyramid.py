@@ -11,6 +11,7 @@ the square share, then the transformer. It needs only torch.
 
 import inspect
 import itertools
+import math
 import random
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
@@ -80,16 +81,12 @@ class _States(nn.Module):
     of set_step, so evaluating, accumulating or resuming cannot shift it.
     """
 
-    table: Tensor
-    resting: Tensor
-    now: Tensor
-
     def __init__(self, table: Tensor, order: str = "cycle", resting: Tensor | None = None) -> None:
         super().__init__()
         self.order = order
-        self.register_buffer("table", table, persistent=False)
-        self.register_buffer("resting", table[0] if resting is None else resting, persistent=False)
-        self.register_buffer("now", self.resting.clone(), persistent=False)
+        self.table = nn.Buffer(table, persistent=False)
+        self.resting = nn.Buffer(table[0] if resting is None else resting, persistent=False)
+        self.now = nn.Buffer(self.resting.clone(), persistent=False)
 
     def set_step(self, step: int | None, seed: int = 0, block: int = 0) -> None:
         if self.order == "random_per_block":  # evaluation, as step None, gets a draw of its own
@@ -130,6 +127,25 @@ def _hexagon_size(radius: int) -> int:
     return 3 * radius * (radius + 1) + 1
 
 
+def _read_cells(cells: dict[tuple[int, int], int], wanted: list[tuple[int, int]]) -> "_Gather":
+    """A module that lists the wanted cells of a hexagon, with zeros for those outside it."""
+    found = [(cells[cell], place) for place, cell in enumerate(wanted) if cell in cells]
+    source, target = torch.tensor(found).T
+    return _Gather(source, target, len(cells), len(wanted))
+
+
+class _Transpose(torch.autograd.Function):
+    """x.T, really stored so, in both passes. Work on cells is quickest with the tokens last."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        return _stored(x.T.clone(memory_format=torch.contiguous_format))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return _stored(_stored(grad).T)
+
+
 class _CellLinear(nn.Linear):
     """A small linear map in each cell: (token, cells * n_in) -> (token, cells * n_out)."""
 
@@ -153,9 +169,6 @@ class Hex(nn.Module):
     cell on the rim lacks, scaling its input by sqrt(7 / cells present).
     """
 
-    rings: Tensor
-    present: Tensor
-
     def __init__(
         self,
         n_embd: int,
@@ -176,14 +189,15 @@ class Hex(nn.Module):
         hidden = _whole("multiplier", multiplier) * channels
         self.radius, self.normalize = radius, normalize
         steps = [(0, 0), (1, 0), (0, 1), (-1, 1), (-1, 0), (0, -1), (1, -1)]
-        near = torch.tensor([[cells.get((q + a, r + b), -1) for a, b in steps] for q, r in cells])
+        near = [(q + a, r + b) for q, r in cells for a, b in steps]
+        present = torch.tensor([cell in cells for cell in near]).view(-1, 7).sum(1)
         rings = torch.tensor([max(abs(q), abs(r), abs(q + r)) for q, r in cells])
-        self.neighbours = _Gather(near.view(-1, 1), len(cells))
+        self.neighbours = _read_cells(cells, near)
         self.proj_in = _CellLinear(len(cells), 7 * channels, 2 * hidden, shared)
         self.bias = nn.Parameter(torch.empty(len(cells), 2 * hidden))
         self.proj_out = _CellLinear(len(cells), hidden, channels, shared)
-        self.register_buffer("rings", rings.repeat_interleave(hidden), persistent=False)
-        self.register_buffer("present", (near >= 0).sum(1), persistent=False)
+        self.rings = nn.Buffer(rings.repeat_interleave(hidden), persistent=False)
+        self.present = nn.Buffer(present, persistent=False)
         repeats = (len(cells) - 1) * 15 * channels * hidden if shared else 0  # of A and C
         self.multiplications = len(cells) * hidden + repeats
         self.reset_parameters()
@@ -194,12 +208,15 @@ class Hex(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         # Tokens lie last in memory throughout, so each cell's product is a plain matrix multiply.
         cells = len(self.bias)
-        near = self.neighbours(x.reshape(-1, x.size(-1)).T.unflatten(0, (cells, -1)))
+        near = self.neighbours(
+            _Transpose.apply(x.reshape(-1, x.size(-1))).unflatten(0, (cells, -1))
+        )
         h = self.proj_in(near.flatten(0, 1).T).T.unflatten(0, (cells, -1))  # (cell, a and b, token)
         if self.normalize:
             h = h * (7 / self.present.to(h.dtype)).sqrt()[:, None, None]
         a, b = (h + self.bias[..., None].to(h.dtype)).chunk(2, dim=1)
-        return self.proj_out((F.silu(a) * b).flatten(0, 1).T).contiguous().view(x.shape)
+        y = self.proj_out((F.silu(a) * b).flatten(0, 1).T)
+        return _Transpose.apply(y.T).view(x.shape)
 
 
 # ------------------------------------------------------------------------------ swept shapes
@@ -244,7 +261,6 @@ class Triangle(nn.Module):
     """
 
     sweeps = 3
-    fan_in: Tensor
 
     def __init__(
         self,
@@ -279,7 +295,7 @@ class Triangle(nn.Module):
         self.sweep = _Polynomial(torch.cat(terms))
         self.states = _States(table, order, resting=torch.ones(3))
         self.proj_out = nn.Linear(3 * side, n_embd, bias=False)
-        self.register_buffer("fan_in", terms[0][:, 2].bincount().repeat(3), persistent=False)
+        self.fan_in = nn.Buffer(terms[0][:, 2].bincount().repeat(3), persistent=False)
         self.multiplications = 2 * int(masks.sum())
         self.reset_parameters()
 
@@ -556,18 +572,68 @@ def _product(factors: Iterable[Tensor]) -> Tensor:
     return reduce(torch.mul, factors)
 
 
-def _group(keys: Tensor, values: Tensor, n_keys: int) -> Tensor:
-    """A table whose row k lists the values that have key k, padded with -1."""
+def _stored(x: Tensor) -> Tensor:
+    """x, row by row in memory. Without as_strided the compiler would optimise the copy away."""
+    x = x.contiguous()
+    return x.as_strided(x.shape, x.stride())
+
+
+def _group(keys: Tensor, values: Tensor, n_keys: int, padding: int | Tensor) -> Tensor:
+    """A table whose row k lists the values that have key k, and then padding."""
     keys, order = keys.sort(stable=True)
     column = torch.arange(len(keys)) - torch.searchsorted(keys, keys)
-    table = torch.full((n_keys, int(column.max()) + 1, *values.shape[1:]), -1, dtype=torch.int32)
+    table = torch.empty(n_keys, int(column.max()) + 1, *values.shape[1:], dtype=torch.int32)
+    table[:] = padding
     table[keys, column] = values[order].int()
     return table
 
 
-def _look_up(values: Tensor, table: Tensor) -> Tensor:
-    """values[table], where the padding -1 reads a zero."""
-    return torch.cat([values, torch.zeros_like(values[:1])])[table]
+def _add_rows(x: Tensor, table: Tensor) -> Tensor:
+    """The sum of x[index] over the rows of a table. The padding len(x) reads zeros."""
+    x = F.pad(x, (0, 0) * (x.dim() - 1) + (0, 1))
+    return reduce(torch.add, (x.index_select(0, index) for index in table))
+
+
+class _AddRows(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, table: Tensor, inverse: Tensor) -> Tensor:
+        ctx.save_for_backward(inverse)
+        return _add_rows(x, table)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return _add_rows(grad, *ctx.saved_tensors), None, None
+
+
+class _Gather(nn.Module):
+    """y[target] += x[source], along the first axis.
+
+    Both passes read from a table. Autograd's own backward pass would scatter, which compiles to
+    slow atomic additions in no fixed order.
+    """
+
+    def __init__(self, source: Tensor, target: Tensor, n_in: int, n_out: int) -> None:
+        super().__init__()
+        table, inverse = _group(target, source, n_out, n_in), _group(source, target, n_in, n_out)
+        self.table = nn.Buffer(table.T.contiguous(), persistent=False)
+        self.inverse = nn.Buffer(inverse.T.contiguous(), persistent=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return _AddRows.apply(x, self.table, self.inverse)
+
+
+_Bands = list[tuple[int, int, int]]
+
+
+def _bands(lengths: list[int], rows: int) -> _Bands:
+    """Cut a padded table into (first row, end row, columns in use), to skip most of the padding."""
+    return [(a, a + rows, max(lengths[a : a + rows])) for a in range(0, len(lengths), rows)]
+
+
+def _few_bands(lengths: list[int]) -> _Bands:
+    """Each band is one more loop to compile, so cut only where that saves real work."""
+    ragged = max(lengths) * len(lengths) > 1.5 * sum(lengths) > 500
+    return _bands(lengths, math.ceil(len(lengths) / (3 if ragged else 1)))
 
 
 class _Polynomial(nn.Module):
@@ -583,11 +649,6 @@ class _Polynomial(nn.Module):
        only h is kept between the passes.
     """
 
-    factors: Tensor  # (line, product, factor): where in h each factor is
-    fold: Tensor  # (coefficient, few): the weights that add up to each coefficient
-    unfold: Tensor  # (weight, few): the coefficients that each weight is in
-    uses: Tensor  # (j, use, 2 + other factors): product, line and other factors of each use of h[j]
-
     def __init__(self, terms: Tensor) -> None:
         super().__init__()
         weight, sweep, line = terms[:, :3].T
@@ -596,127 +657,143 @@ class _Polynomial(nn.Module):
         side, degree = int(factors.max()) + 1, factors.size(1)
 
         key = reduce(lambda key, factor: key * side + factor, factors.T, line)
-        product = key.unique(return_inverse=True)[1]  # of each term, counted line by line
+        product = key.unique(return_inverse=True)[1]  # of each term, numbered line by line
         example = torch.empty(int(product.max()) + 1, dtype=torch.long)
         example[product] = torch.arange(len(terms))
         line, factors = line[example], factors[example]  # from here on, one row a product
-        table, self.lengths = _group(line, factors, lines), line.bincount().tolist()
-        slot = (table[..., 0].flatten() >= 0).nonzero()[:, 0]  # each product's place in the table
-        coefficient = slot[product] * self.sweeps + sweep
-        uses = [torch.column_stack([slot, line, factors.roll(-f, 1)[:, 1:]]) for f in range(degree)]
 
-        for name, value in dict(
-            factors=table.clamp(min=0),  # padding may read any h: its coefficient is zero
-            fold=_group(coefficient, weight, table[..., 0].numel() * self.sweeps),
-            unfold=_group(weight, coefficient, n_weights),
-            uses=_group(factors.T.flatten(), torch.cat(uses), side),
-        ).items():
-            self.register_buffer(name, value, persistent=False)
+        # (line, product, factor). Padding may read any h, as its coefficient is zero.
+        self.factors = nn.Buffer(_group(line, factors, lines, 0), persistent=False)
+        self.lengths = line.bincount().tolist()
+        slots = lines * max(self.lengths)
+        slot = line * max(self.lengths) + torch.arange(len(line)) - torch.searchsorted(line, line)
+        coefficient = slot[product] * self.sweeps + sweep
+        self.fold = _Gather(weight, coefficient, n_weights, slots * self.sweeps)
+
+        # (j, use of h[j], [the product's slot, its line, its other factors ...])
+        j = factors.T.flatten()
+        uses = [torch.column_stack([slot, line, factors.roll(-f, 1)[:, 1:]]) for f in range(degree)]
+        padding = torch.tensor([slots] + [0] * degree)
+        self.uses = nn.Buffer(_group(j, torch.cat(uses), side, padding), persistent=False)
+        self.bands, self.use_bands = _few_bands(self.lengths), _few_bands(j.bincount().tolist())
 
     def forward(self, h: Tensor, weight: Tensor) -> Tensor:
         """(..., side) -> (..., sweeps * lines)"""
         tokens = _wide(h).reshape(-1, h.size(-1))
         with torch.autocast(h.device.type, enabled=False):
-            folded = _Fold.apply(weight.flatten().to(tokens.dtype), self.fold, self.unfold)
+            folded = _stored(self.fold(weight.flatten().to(tokens.dtype)))
             folded = folded.view(*self.factors.shape[:2], self.sweeps)  # (line, product, sweep)
             if torch.compiler.is_compiling():
-                y = _Fused.apply(tokens, folded, self.factors, self.uses)
-            else:
-                y = _Chunked.apply(tokens, folded, self.factors, self.lengths)
+                y = _Fused.apply(
+                    tokens, folded, self.factors, self.bands, self.uses, self.use_bands
+                )
+            else:  # as many lines at a time as the cache holds, or as keep a GPU busy
+                rows = (2**18 if h.is_cpu else 2**26) // (1 + folded.size(1) * len(tokens))
+                y = _Banded.apply(tokens, folded, self.factors, _bands(self.lengths, max(rows, 1)))
         return y.view(*h.shape[:-1], y.size(-1)).to(h.dtype)
 
 
-class _Fold(torch.autograd.Function):
-    """Weights -> coefficients. Autograd's own backward would scatter, in no fixed order."""
-
-    @staticmethod
-    def forward(ctx: Any, weight: Tensor, fold: Tensor, unfold: Tensor) -> Tensor:
-        ctx.save_for_backward(unfold)
-        return _look_up(weight, fold).sum(1)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return _look_up(grad, *ctx.saved_tensors).sum(1), None, None
+def _to_blocks(x: Tensor, parts: int) -> Tensor:
+    """(token, feature) -> (block, feature, 16 * parts tokens): a block stays in the cache."""
+    size = 16 * parts
+    return _stored(F.pad(x, (0, 0, 0, -len(x) % size)).unflatten(0, (-1, size)).mT)
 
 
-class _Gather(nn.Module):
-    """x[table] along the first axis, with a backward pass that gathers too."""
-
-    table: Tensor
-    inverse: Tensor
-
-    def __init__(self, table: Tensor, size: int) -> None:
-        super().__init__()
-        inverse = _group(table[table >= 0], (table >= 0).nonzero()[:, 0], size)
-        self.register_buffer("table", table, persistent=False)
-        self.register_buffer("inverse", inverse, persistent=False)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return _Fold.apply(x, self.table, self.inverse)
-
-
-def _to_blocks(x: Tensor, size: int) -> Tensor:
-    """(token, feature) -> (block, feature, token in the block): a block stays in the cache."""
-    x = F.pad(x, (0, 0, 0, -len(x) % size)).unflatten(0, (-1, size)).mT.contiguous()
-    return x.as_strided(x.shape, x.stride())  # or the compiler would optimise the copy away
-
-
-def _from_blocks(x: Tensor, tokens: int) -> Tensor:
+def _from_blocks(parts: list[list[Tensor]], tokens: int) -> Tensor:
+    """Join the runs of features within each part, then the parts, and undo _to_blocks."""
+    x = torch.cat([torch.cat(runs, 1) for runs in parts], 2)
     return x.mT.flatten(0, 1)[:tokens].contiguous()
 
 
+def _times(x: Tensor, h: Tensor, factors: Tensor) -> Tensor:
+    """x h[j] h[k] ..., as (block, line, product, token).
+
+    The compiler would store a product of three factors that several sums share. Two it does not.
+    """
+    values = [h[:, j] for j in factors.unbind(2)]
+    return _product([x, *values[2:], _product(values[:2])])
+
+
 class _Fused(torch.autograd.Function):
-    """For torch.compile: no tensor of (block, line, product, token) below is ever stored."""
+    """For torch.compile, which keeps the products in registers and never stores them.
+
+    Sums that share their indices become one loop. With a single sweep there is one sum, so the
+    tokens are cut into four parts to share the cost of each look-up.
+    """
 
     @staticmethod
-    def forward(ctx: Any, h: Tensor, folded: Tensor, factors: Tensor, uses: Tensor) -> Tensor:
-        tokens, h = len(h), _to_blocks(h, 32)
-        ctx.save_for_backward(h, folded, factors, uses)
-        products = _product(h[:, j] for j in factors.unbind(2))
-        y = [(w[..., None] * products).sum(2) for w in folded.unbind(2)]
-        return _from_blocks(torch.cat(y, 1), tokens)
+    def forward(
+        ctx: Any,
+        h: Tensor,
+        folded: Tensor,
+        factors: Tensor,
+        bands: _Bands,
+        uses: Tensor,
+        use_bands: _Bands,
+    ) -> Tensor:
+        ctx.bands, ctx.use_bands, ctx.parts = bands, use_bands, 4 if folded.size(2) == 1 else 1
+        blocks = _to_blocks(h, ctx.parts)
+        ctx.save_for_backward(blocks, folded, factors, uses)
+        y = [
+            [
+                _times(w[a:b, :n, None], part, factors[a:b, :n]).sum(2)
+                for w in folded.unbind(2)
+                for a, b, n in bands
+            ]
+            for part in blocks.chunk(ctx.parts, 2)
+        ]
+        return _from_blocks(y, len(h))
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         h, folded, factors, uses = ctx.saved_tensors
-        grads = _to_blocks(grad, 32).chunk(folded.size(2), 1)  # one a sweep
-        products = _product(h[:, j] for j in factors.unbind(2))
-        d_folded = torch.stack([(g[:, :, None] * products).sum((0, 3)) for g in grads], 2)
-        slot, line, *others = uses.unbind(2)
-        weights = _look_up(folded.flatten(0, 1), slot).unbind(2)
-        d_product = reduce(torch.add, (w[..., None] * g[:, line] for w, g in zip(weights, grads)))
-        d_h = (d_product * _product(h[:, j] for j in others)).sum(2)
-        return _from_blocks(d_h, len(grad)), d_folded, None, None
+        g = _to_blocks(grad, ctx.parts).chunk(folded.size(2), 1)  # one for each sweep
+        weights = _stored(F.pad(folded.flatten(0, 1), (0, 0, 0, 1))[uses[..., 0]])
+
+        def d_folded(a: int, b: int, n: int) -> Tensor:
+            sums = [_times(gs[:, a:b, None], h, factors[a:b, :n]).sum((0, 3)) for gs in g]
+            return F.pad(torch.stack(sums, 2), (0, 0, 0, folded.size(1) - n))
+
+        def d_h(part: slice, a: int, b: int, n: int) -> Tensor:
+            line, others = uses[a:b, :n, 1], uses[a:b, :n, 2:]
+            sums = [
+                _times(w[..., None] * gs[:, line, part], h[..., part], others).sum(2)
+                for w, gs in zip(weights[a:b, :n].unbind(2), g)
+            ]
+            return reduce(torch.add, sums)
+
+        parts = [slice(start, start + 16) for start in range(0, h.size(2), 16)]
+        return (
+            _from_blocks([[d_h(p, *band) for band in ctx.use_bands] for p in parts], len(grad)),
+            torch.cat([d_folded(*band) for band in ctx.bands]),
+            *[None] * 4,
+        )
 
 
-class _Chunked(torch.autograd.Function):
+class _Banded(torch.autograd.Function):
     """Uncompiled, the products must be stored: so take a few lines at a time, and use bmm."""
 
     @staticmethod
-    def forward(ctx: Any, h: Tensor, folded: Tensor, factors: Tensor, lengths: list[int]) -> Tensor:
-        h = h.T.contiguous()  # (feature, token)
+    def forward(ctx: Any, h: Tensor, folded: Tensor, factors: Tensor, bands: _Bands) -> Tensor:
+        h, ctx.bands = h.T.contiguous(), bands  # (feature, token)
         ctx.save_for_backward(h, folded, factors)
-        step = max(1, (2**18 if h.is_cpu else 2**26) // (1 + max(lengths) * h.size(1)))
-        ctx.chunks = [
-            (slice(start, start + step), slice(max(lengths[start : start + step])))
-            for start in range(0, len(lengths), step)
-        ]
         y = [
-            folded[chunk].mT @ _product(F.embedding(j, h) for j in factors[chunk].unbind(2))
-            for chunk in ctx.chunks
+            folded[a:b, :n].mT @ _product(F.embedding(j, h) for j in factors[a:b, :n].unbind(2))
+            for a, b, n in bands
         ]
         return torch.cat(y).transpose(0, 1).flatten(0, 1).T.contiguous()
 
     @staticmethod
+    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None]:
         h, folded, factors = ctx.saved_tensors
-        grad = grad.T.contiguous().unflatten(0, (folded.size(2), -1)).transpose(0, 1)
+        g = grad.T.contiguous().unflatten(0, (folded.size(2), -1)).transpose(0, 1)
         d_h, d_folded = torch.zeros_like(h), torch.zeros_like(folded)
-        for chunk in ctx.chunks:
-            g, indices = grad[chunk[0]], factors[chunk].unbind(2)  # g: (line, sweep, token)
-            values = [F.embedding(j, h) for j in indices]
-            d_folded[chunk] = _product(values) @ g.mT
-            d_products = folded[chunk] @ g
+        for a, b, n in ctx.bands:
+            indices = factors[a:b, :n].unbind(2)
+            values = [F.embedding(j, h) for j in indices]  # each (line, product, token)
+            d_folded[a:b, :n] = _product(values) @ g[a:b].mT
+            d_products = folded[a:b, :n] @ g[a:b]
             for f, j in enumerate(indices):
                 d_factor = _product([d_products, *values[:f], *values[f + 1 :]])
                 d_h.index_add_(0, j.flatten(), d_factor.flatten(0, 1))
@@ -849,9 +926,8 @@ class _Bottleneck(nn.Module):
         # With c = (q - r) / 3, base cell (q, r) becomes (u, v) = (r + 2c, -c); here, the inverse.
         bases = [(u - v, u + 2 * v) for u, v in _hexagon(coarse[0])]
         corners = [(0, 0), (1, 0), (0, 1)]
-        table = [[cells.get((q + a, r + b), -1)] for q, r in bases for a, b in corners]
-        self.triangles = _Gather(torch.tensor(table), len(cells))
-        self.merge = nn.Linear(3 * self.channels, coarse[1], bias=False)
+        self.triangles = _read_cells(cells, [(q + a, r + b) for q, r in bases for a, b in corners])
+        self.merge = _CellLinear(len(bases), 3 * self.channels, coarse[1], shared=True)
         self.bias = nn.Parameter(torch.empty(len(bases), coarse[1]))
         self.norm = nn.LayerNorm(_width(coarse))
         self.multiplications = (len(bases) - 1) * self.merge.weight.numel()  # merge's repeats
@@ -861,9 +937,9 @@ class _Bottleneck(nn.Module):
         nn.init.zeros_(self.bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        cells = x.unflatten(-1, (-1, self.channels)).movedim(2, 0)  # (cell, B, T, channel)
-        triples = self.triangles(cells).movedim(0, 2).flatten(2).unflatten(2, (len(self.bias), -1))
-        return self.norm((self.merge(triples) + self.bias).flatten(2))
+        cells = _Transpose.apply(x.flatten(0, 1)).unflatten(0, (-1, self.channels))
+        merged = self.merge(self.triangles(cells).flatten(0, 1).T)  # (token, coarse features)
+        return self.norm(_Transpose.apply(merged.T).unflatten(0, x.shape[:2]) + self.bias.flatten())
 
 
 class GPT(nn.Module):

@@ -141,8 +141,6 @@ class Triangle(nn.Module):
     sweeps=1 keeps only y0. A profile makes the long lines quieter or louder than the short ones.
     """
 
-    fan_in: Tensor
-
     def __init__(
         self,
         n_embd: int,
@@ -163,7 +161,7 @@ class Triangle(nn.Module):
         self.weight = nn.Parameter(torch.empty((side, side) if wrap else (len(cells),)))
         self.sweep = _Polynomial(torch.cat([_sweep_terms(cells, s) for s in range(sweeps)]))
         self.proj_out = nn.Linear(sweeps * side, n_embd, bias=False)
-        self.register_buffer("fan_in", cells[:, 0].bincount().repeat(sweeps), persistent=False)
+        self.fan_in = nn.Buffer(cells[:, 0].bincount().repeat(sweeps), persistent=False)
         self.multiplications = 2 * sweeps * len(cells)
         self.reset_parameters()
 
@@ -223,20 +221,30 @@ class Cube(nn.Module):
         self.proj_in = nn.Linear(n_embd, self.side, bias=False)
         self.weight = nn.Parameter(torch.empty(self.side, self.side, self.side))
         self.proj_out = nn.Linear(3 * self.side, n_embd, bias=False)
+        n, pairs = self.side, math.comb(self.side + 1, 2)
+        j, k = torch.triu_indices(n, n)
+        self.left, self.right = (_Gather(f, torch.arange(pairs), n, pairs) for f in (j, k))
+        pair = torch.empty(n, n, dtype=torch.long)
+        pair[j, k] = pair[k, j] = torch.arange(pairs)
+        self.fold = _Gather(torch.arange(n * n), pair.flatten(), n * n, pairs)
         self.multiplications = 6 * self.side**3
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
         nn.init.normal_(self.weight, std=self.side**-1.5)
 
-    def sweep(self, h: Tensor, weight: Tensor) -> Tensor:
-        """Every output reads every pair h[j] h[k], so all three sweeps are one matrix multiply."""
-        slices = torch.cat([weight.movedim(axis, 0) for axis in range(3)])  # (3n, n, n)
-        return F.linear((h[..., :, None] * h[..., None, :]).flatten(-2), slices.flatten(1))
-
     def forward(self, x: Tensor) -> Tensor:
-        # The pairs are cheap to form again in the backward pass, and large to keep.
-        y = checkpoint(self.sweep, self.proj_in(x), self.weight, use_reentrant=False)
+        # Every output reads every pair h[j] h[k], so all three sweeps are one matrix multiply.
+        # Folding the weights of (k, j) onto those of (j, k) halves it.
+        slices = torch.cat([self.weight.movedim(axis, 2) for axis in range(3)], 2)  # (n, n, 3n)
+        folded = self.fold(slices.flatten(0, 1))  # (pair, 3n)
+
+        def sweep(h: Tensor, folded: Tensor) -> Tensor:
+            return (self.left(h) * self.right(h)).T @ folded
+
+        h = _stored(self.proj_in(x).reshape(-1, self.side).T)  # (n, token)
+        y = checkpoint(sweep, h, folded, use_reentrant=False)  # cheaper to redo pairs than keep
+        y = y.view(*x.shape[:-1], 3 * self.side)
         return self.proj_out(y)
 
 
@@ -254,6 +262,37 @@ def _hexagon_size(radius: int) -> int:
     return 3 * radius * (radius + 1) + 1
 
 
+def _spectrum(x: Tensor, places: Tensor, length: int) -> Tensor:
+    circle = x.new_zeros(*x.shape[:-1], length).scatter_(-1, places.expand_as(x), x)
+    return torch.fft.rfft(circle)
+
+
+def _cells(spectrum: Tensor, places: Tensor, length: int) -> Tensor:
+    return torch.fft.irfft(spectrum, length).gather(-1, places.expand(*spectrum.shape[:-1], -1))
+
+
+class _Convolve(torch.autograd.Function):
+    """Cyclic convolution of a and b, given at some places on a circle and read out at others.
+
+    Its gradients are correlations. Written out they take half the FFT work of autograd's own.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, a: Tensor, b: Tensor, given: Tensor, read: Tensor, length: int) -> Tensor:
+        A, B = _spectrum(a, given, length), _spectrum(b, given, length)
+        ctx.save_for_backward(A, B, given, read)
+        ctx.length = length
+        return _cells(A * B, read, length)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None, None]:
+        A, B, given, read = ctx.saved_tensors
+        G = _spectrum(grad, read, ctx.length)
+        d_a, d_b = (_cells(G * other.conj(), given, ctx.length) for other in (B, A))
+        return d_a, d_b, None, None, None
+
+
 class HexConv(nn.Module):
     """Two hexagons of features, multiplied as polynomials: y = C (Ax conv Bx).
 
@@ -268,11 +307,6 @@ class HexConv(nn.Module):
     ring_dropout of the tokens loses every ring beyond one drawn at random (our form of the page's
     proposal), which teaches the layer to do without its outer rings.
     """
-
-    places_in: Tensor
-    places_out: Tensor
-    fan_in: Tensor
-    rings: Tensor
 
     def __init__(
         self,
@@ -299,26 +333,25 @@ class HexConv(nn.Module):
             self.length, step_q, step_r = _hexagon_size(radius), radius + 1, -radius
         else:  # row after row, with room for the result, at a length that FFTs are quick at
             step_q, step_r = 4 * radius + 1, 1
-            self.length = 2 ** (4 * radius * step_q).bit_length()
+            quick = sorted(odd << shift for odd in (1, 3, 5, 7) for shift in range(18))
+            self.length = next(n for n in quick if n > 4 * radius * step_q)
         q, r, _ = _hexagon(radius)
         places_in = (step_q * q + step_r * r) % self.length
         q, r, rings = _hexagon(self.outer_ring)
         places_out = (step_q * q + step_r * r) % self.length
-        self.register_buffer("places_in", places_in, persistent=False)
-        self.register_buffer("places_out", places_out, persistent=False)
-        self.register_buffer("rings", rings, persistent=False)
+        self.places_in = nn.Buffer(places_in, persistent=False)
+        self.places_out = nn.Buffer(places_out, persistent=False)
+        self.rings = nn.Buffer(rings, persistent=False)
         fan_in = self.convolve(torch.ones(2 * len(places_in))).round().long()
-        self.register_buffer("fan_in", fan_in, persistent=False)
+        self.fan_in = nn.Buffer(fan_in, persistent=False)
         self.proj_in = nn.Linear(n_embd, 2 * len(places_in), bias=False)
         self.proj_out = nn.Linear(len(places_out), n_embd, bias=False)
         self.multiplications = len(places_in) ** 2
 
     def convolve(self, h: Tensor) -> Tensor:
         """(..., cells of a then cells of b) -> (..., cells of the result)"""
-        ab = _wide(h).unflatten(-1, (2, -1))
-        circles = ab.new_zeros(*ab.shape[:-1], self.length).index_copy(-1, self.places_in, ab)
-        a, b = torch.fft.rfft(circles).unbind(-2)
-        return torch.fft.irfft(a * b, self.length)[..., self.places_out].to(h.dtype)
+        a, b = _wide(h).chunk(2, dim=-1)
+        return _Convolve.apply(a, b, self.places_in, self.places_out, self.length).to(h.dtype)
 
     def forward(self, x: Tensor) -> Tensor:
         y = self.convolve(self.proj_in(x))
@@ -351,18 +384,68 @@ def _product(factors: Iterable[Tensor]) -> Tensor:
     return reduce(torch.mul, factors)
 
 
-def _group(keys: Tensor, values: Tensor, n_keys: int) -> Tensor:
-    """A table whose row k lists the values that have key k, padded with -1."""
+def _stored(x: Tensor) -> Tensor:
+    """x, row by row in memory. Without as_strided the compiler would optimise the copy away."""
+    x = x.contiguous()
+    return x.as_strided(x.shape, x.stride())
+
+
+def _group(keys: Tensor, values: Tensor, n_keys: int, padding: int | Tensor) -> Tensor:
+    """A table whose row k lists the values that have key k, and then padding."""
     keys, order = keys.sort(stable=True)
     column = torch.arange(len(keys)) - torch.searchsorted(keys, keys)
-    table = torch.full((n_keys, int(column.max()) + 1, *values.shape[1:]), -1, dtype=torch.int32)
+    table = torch.empty(n_keys, int(column.max()) + 1, *values.shape[1:], dtype=torch.int32)
+    table[:] = padding
     table[keys, column] = values[order].int()
     return table
 
 
-def _look_up(values: Tensor, table: Tensor) -> Tensor:
-    """values[table], where the padding -1 reads a zero."""
-    return torch.cat([values, torch.zeros_like(values[:1])])[table]
+def _add_rows(x: Tensor, table: Tensor) -> Tensor:
+    """The sum of x[index] over the rows of a table. The padding len(x) reads zeros."""
+    x = F.pad(x, (0, 0) * (x.dim() - 1) + (0, 1))
+    return reduce(torch.add, (x.index_select(0, index) for index in table))
+
+
+class _AddRows(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, table: Tensor, inverse: Tensor) -> Tensor:
+        ctx.save_for_backward(inverse)
+        return _add_rows(x, table)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return _add_rows(grad, *ctx.saved_tensors), None, None
+
+
+class _Gather(nn.Module):
+    """y[target] += x[source], along the first axis.
+
+    Both passes read from a table. Autograd's own backward pass would scatter, which compiles to
+    slow atomic additions in no fixed order.
+    """
+
+    def __init__(self, source: Tensor, target: Tensor, n_in: int, n_out: int) -> None:
+        super().__init__()
+        table, inverse = _group(target, source, n_out, n_in), _group(source, target, n_in, n_out)
+        self.table = nn.Buffer(table.T.contiguous(), persistent=False)
+        self.inverse = nn.Buffer(inverse.T.contiguous(), persistent=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return _AddRows.apply(x, self.table, self.inverse)
+
+
+_Bands = list[tuple[int, int, int]]
+
+
+def _bands(lengths: list[int], rows: int) -> _Bands:
+    """Cut a padded table into (first row, end row, columns in use), to skip most of the padding."""
+    return [(a, a + rows, max(lengths[a : a + rows])) for a in range(0, len(lengths), rows)]
+
+
+def _few_bands(lengths: list[int]) -> _Bands:
+    """Each band is one more loop to compile, so cut only where that saves real work."""
+    ragged = max(lengths) * len(lengths) > 1.5 * sum(lengths) > 500
+    return _bands(lengths, math.ceil(len(lengths) / (3 if ragged else 1)))
 
 
 class _Polynomial(nn.Module):
@@ -378,11 +461,6 @@ class _Polynomial(nn.Module):
        only h is kept between the passes.
     """
 
-    factors: Tensor  # (line, product, factor): where in h each factor is
-    fold: Tensor  # (coefficient, few): the weights that add up to each coefficient
-    unfold: Tensor  # (weight, few): the coefficients that each weight is in
-    uses: Tensor  # (j, use, 2 + other factors): product, line and other factors of each use of h[j]
-
     def __init__(self, terms: Tensor) -> None:
         super().__init__()
         weight, sweep, line = terms[:, :3].T
@@ -391,111 +469,143 @@ class _Polynomial(nn.Module):
         side, degree = int(factors.max()) + 1, factors.size(1)
 
         key = reduce(lambda key, factor: key * side + factor, factors.T, line)
-        product = key.unique(return_inverse=True)[1]  # of each term, counted line by line
+        product = key.unique(return_inverse=True)[1]  # of each term, numbered line by line
         example = torch.empty(int(product.max()) + 1, dtype=torch.long)
         example[product] = torch.arange(len(terms))
         line, factors = line[example], factors[example]  # from here on, one row a product
-        table, self.lengths = _group(line, factors, lines), line.bincount().tolist()
-        slot = (table[..., 0].flatten() >= 0).nonzero()[:, 0]  # each product's place in the table
-        coefficient = slot[product] * self.sweeps + sweep
-        uses = [torch.column_stack([slot, line, factors.roll(-f, 1)[:, 1:]]) for f in range(degree)]
 
-        for name, value in dict(
-            factors=table.clamp(min=0),  # padding may read any h: its coefficient is zero
-            fold=_group(coefficient, weight, table[..., 0].numel() * self.sweeps),
-            unfold=_group(weight, coefficient, n_weights),
-            uses=_group(factors.T.flatten(), torch.cat(uses), side),
-        ).items():
-            self.register_buffer(name, value, persistent=False)
+        # (line, product, factor). Padding may read any h, as its coefficient is zero.
+        self.factors = nn.Buffer(_group(line, factors, lines, 0), persistent=False)
+        self.lengths = line.bincount().tolist()
+        slots = lines * max(self.lengths)
+        slot = line * max(self.lengths) + torch.arange(len(line)) - torch.searchsorted(line, line)
+        coefficient = slot[product] * self.sweeps + sweep
+        self.fold = _Gather(weight, coefficient, n_weights, slots * self.sweeps)
+
+        # (j, use of h[j], [the product's slot, its line, its other factors ...])
+        j = factors.T.flatten()
+        uses = [torch.column_stack([slot, line, factors.roll(-f, 1)[:, 1:]]) for f in range(degree)]
+        padding = torch.tensor([slots] + [0] * degree)
+        self.uses = nn.Buffer(_group(j, torch.cat(uses), side, padding), persistent=False)
+        self.bands, self.use_bands = _few_bands(self.lengths), _few_bands(j.bincount().tolist())
 
     def forward(self, h: Tensor, weight: Tensor) -> Tensor:
         """(..., side) -> (..., sweeps * lines)"""
         tokens = _wide(h).reshape(-1, h.size(-1))
         with torch.autocast(h.device.type, enabled=False):
-            folded = _Fold.apply(weight.flatten().to(tokens.dtype), self.fold, self.unfold)
+            folded = _stored(self.fold(weight.flatten().to(tokens.dtype)))
             folded = folded.view(*self.factors.shape[:2], self.sweeps)  # (line, product, sweep)
             if torch.compiler.is_compiling():
-                y = _Fused.apply(tokens, folded, self.factors, self.uses)
-            else:
-                y = _Chunked.apply(tokens, folded, self.factors, self.lengths)
+                y = _Fused.apply(
+                    tokens, folded, self.factors, self.bands, self.uses, self.use_bands
+                )
+            else:  # as many lines at a time as the cache holds, or as keep a GPU busy
+                rows = (2**18 if h.is_cpu else 2**26) // (1 + folded.size(1) * len(tokens))
+                y = _Banded.apply(tokens, folded, self.factors, _bands(self.lengths, max(rows, 1)))
         return y.view(*h.shape[:-1], y.size(-1)).to(h.dtype)
 
 
-class _Fold(torch.autograd.Function):
-    """Weights -> coefficients. Autograd's own backward would scatter, in no fixed order."""
-
-    @staticmethod
-    def forward(ctx: Any, weight: Tensor, fold: Tensor, unfold: Tensor) -> Tensor:
-        ctx.save_for_backward(unfold)
-        return _look_up(weight, fold).sum(1)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return _look_up(grad, *ctx.saved_tensors).sum(1), None, None
+def _to_blocks(x: Tensor, parts: int) -> Tensor:
+    """(token, feature) -> (block, feature, 16 * parts tokens): a block stays in the cache."""
+    size = 16 * parts
+    return _stored(F.pad(x, (0, 0, 0, -len(x) % size)).unflatten(0, (-1, size)).mT)
 
 
-def _to_blocks(x: Tensor, size: int) -> Tensor:
-    """(token, feature) -> (block, feature, token in the block): a block stays in the cache."""
-    x = F.pad(x, (0, 0, 0, -len(x) % size)).unflatten(0, (-1, size)).mT.contiguous()
-    return x.as_strided(x.shape, x.stride())  # or the compiler would optimise the copy away
-
-
-def _from_blocks(x: Tensor, tokens: int) -> Tensor:
+def _from_blocks(parts: list[list[Tensor]], tokens: int) -> Tensor:
+    """Join the runs of features within each part, then the parts, and undo _to_blocks."""
+    x = torch.cat([torch.cat(runs, 1) for runs in parts], 2)
     return x.mT.flatten(0, 1)[:tokens].contiguous()
 
 
+def _times(x: Tensor, h: Tensor, factors: Tensor) -> Tensor:
+    """x h[j] h[k] ..., as (block, line, product, token).
+
+    The compiler would store a product of three factors that several sums share. Two it does not.
+    """
+    values = [h[:, j] for j in factors.unbind(2)]
+    return _product([x, *values[2:], _product(values[:2])])
+
+
 class _Fused(torch.autograd.Function):
-    """For torch.compile: no tensor of (block, line, product, token) below is ever stored."""
+    """For torch.compile, which keeps the products in registers and never stores them.
+
+    Sums that share their indices become one loop. With a single sweep there is one sum, so the
+    tokens are cut into four parts to share the cost of each look-up.
+    """
 
     @staticmethod
-    def forward(ctx: Any, h: Tensor, folded: Tensor, factors: Tensor, uses: Tensor) -> Tensor:
-        tokens, h = len(h), _to_blocks(h, 32)
-        ctx.save_for_backward(h, folded, factors, uses)
-        products = _product(h[:, j] for j in factors.unbind(2))
-        y = [(w[..., None] * products).sum(2) for w in folded.unbind(2)]
-        return _from_blocks(torch.cat(y, 1), tokens)
+    def forward(
+        ctx: Any,
+        h: Tensor,
+        folded: Tensor,
+        factors: Tensor,
+        bands: _Bands,
+        uses: Tensor,
+        use_bands: _Bands,
+    ) -> Tensor:
+        ctx.bands, ctx.use_bands, ctx.parts = bands, use_bands, 4 if folded.size(2) == 1 else 1
+        blocks = _to_blocks(h, ctx.parts)
+        ctx.save_for_backward(blocks, folded, factors, uses)
+        y = [
+            [
+                _times(w[a:b, :n, None], part, factors[a:b, :n]).sum(2)
+                for w in folded.unbind(2)
+                for a, b, n in bands
+            ]
+            for part in blocks.chunk(ctx.parts, 2)
+        ]
+        return _from_blocks(y, len(h))
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         h, folded, factors, uses = ctx.saved_tensors
-        grads = _to_blocks(grad, 32).chunk(folded.size(2), 1)  # one a sweep
-        products = _product(h[:, j] for j in factors.unbind(2))
-        d_folded = torch.stack([(g[:, :, None] * products).sum((0, 3)) for g in grads], 2)
-        slot, line, *others = uses.unbind(2)
-        weights = _look_up(folded.flatten(0, 1), slot).unbind(2)
-        d_product = reduce(torch.add, (w[..., None] * g[:, line] for w, g in zip(weights, grads)))
-        d_h = (d_product * _product(h[:, j] for j in others)).sum(2)
-        return _from_blocks(d_h, len(grad)), d_folded, None, None
+        g = _to_blocks(grad, ctx.parts).chunk(folded.size(2), 1)  # one for each sweep
+        weights = _stored(F.pad(folded.flatten(0, 1), (0, 0, 0, 1))[uses[..., 0]])
+
+        def d_folded(a: int, b: int, n: int) -> Tensor:
+            sums = [_times(gs[:, a:b, None], h, factors[a:b, :n]).sum((0, 3)) for gs in g]
+            return F.pad(torch.stack(sums, 2), (0, 0, 0, folded.size(1) - n))
+
+        def d_h(part: slice, a: int, b: int, n: int) -> Tensor:
+            line, others = uses[a:b, :n, 1], uses[a:b, :n, 2:]
+            sums = [
+                _times(w[..., None] * gs[:, line, part], h[..., part], others).sum(2)
+                for w, gs in zip(weights[a:b, :n].unbind(2), g)
+            ]
+            return reduce(torch.add, sums)
+
+        parts = [slice(start, start + 16) for start in range(0, h.size(2), 16)]
+        return (
+            _from_blocks([[d_h(p, *band) for band in ctx.use_bands] for p in parts], len(grad)),
+            torch.cat([d_folded(*band) for band in ctx.bands]),
+            *[None] * 4,
+        )
 
 
-class _Chunked(torch.autograd.Function):
+class _Banded(torch.autograd.Function):
     """Uncompiled, the products must be stored: so take a few lines at a time, and use bmm."""
 
     @staticmethod
-    def forward(ctx: Any, h: Tensor, folded: Tensor, factors: Tensor, lengths: list[int]) -> Tensor:
-        h = h.T.contiguous()  # (feature, token)
+    def forward(ctx: Any, h: Tensor, folded: Tensor, factors: Tensor, bands: _Bands) -> Tensor:
+        h, ctx.bands = h.T.contiguous(), bands  # (feature, token)
         ctx.save_for_backward(h, folded, factors)
-        step = max(1, (2**18 if h.is_cpu else 2**26) // (1 + max(lengths) * h.size(1)))
-        ctx.chunks = [
-            (slice(start, start + step), slice(max(lengths[start : start + step])))
-            for start in range(0, len(lengths), step)
-        ]
         y = [
-            folded[chunk].mT @ _product(F.embedding(j, h) for j in factors[chunk].unbind(2))
-            for chunk in ctx.chunks
+            folded[a:b, :n].mT @ _product(F.embedding(j, h) for j in factors[a:b, :n].unbind(2))
+            for a, b, n in bands
         ]
         return torch.cat(y).transpose(0, 1).flatten(0, 1).T.contiguous()
 
     @staticmethod
+    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None]:
         h, folded, factors = ctx.saved_tensors
-        grad = grad.T.contiguous().unflatten(0, (folded.size(2), -1)).transpose(0, 1)
+        g = grad.T.contiguous().unflatten(0, (folded.size(2), -1)).transpose(0, 1)
         d_h, d_folded = torch.zeros_like(h), torch.zeros_like(folded)
-        for chunk in ctx.chunks:
-            g, indices = grad[chunk[0]], factors[chunk].unbind(2)  # g: (line, sweep, token)
-            values = [F.embedding(j, h) for j in indices]
-            d_folded[chunk] = _product(values) @ g.mT
-            d_products = folded[chunk] @ g
+        for a, b, n in ctx.bands:
+            indices = factors[a:b, :n].unbind(2)
+            values = [F.embedding(j, h) for j in indices]  # each (line, product, token)
+            d_folded[a:b, :n] = _product(values) @ g[a:b].mT
+            d_products = folded[a:b, :n] @ g[a:b]
             for f, j in enumerate(indices):
                 d_factor = _product([d_products, *values[:f], *values[f + 1 :]])
                 d_h.index_add_(0, j.flatten(), d_factor.flatten(0, 1))
