@@ -6,6 +6,8 @@ metrics.jsonl  a line for each evaluation
 result.json    how the run ended
 """
 
+import hashlib
+import inspect
 import json
 import os
 import zlib
@@ -19,6 +21,7 @@ from typing import Any, BinaryIO
 import torch
 
 from configurator import Config, model_file
+from hardware import choose_device
 from quantize import few_bit_weights
 from tokenizer import Tokenizer
 
@@ -50,6 +53,16 @@ def full_config(config: Config, model: Model) -> dict[str, Any]:
     model_args = {key: value for key, value in asdict(model.config).items() if key not in stored}
     del model_args["vocab_size"]
     return json.loads(json.dumps(stored | {"model_args": model_args}))
+
+
+def run_identity(config: Config, data_fingerprint: str) -> str:
+    """A hash of what decides a run's outcome: its settings, its data and its model file."""
+    places = ("dataset", "encoding", "data_dir", "out_dir", "init_from", "plot")
+    settings = {key: value for key, value in asdict(config).items() if key not in places}
+    settings["device"] = choose_device(config.device).type  # one GPU is as good as the next
+    source = Path(inspect.getfile(model_file(config.model))).read_text(encoding="utf-8")
+    content = json.dumps([settings, data_fingerprint, source], sort_keys=True)
+    return hashlib.sha256(content.encode()).hexdigest()[:16]
 
 
 def load_model(
@@ -128,9 +141,9 @@ def load_json(path: Path) -> dict[str, Any]:
     return contents
 
 
-def set_aside(out_dir: Path, names: tuple[str, ...] = _RUN_FILES) -> None:
+def set_aside(out_dir: Path) -> None:
     """Move an earlier run's files into a new subfolder."""
-    if old := [out_dir / name for name in names if (out_dir / name).exists()]:
+    if old := [out_dir / name for name in _RUN_FILES if (out_dir / name).exists()]:
         folder = next(path for n in count(1) if not (path := out_dir / f"previous-{n}").exists())
         folder.mkdir()
         for path in old:

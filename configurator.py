@@ -42,7 +42,7 @@ class Config:
     weight_decay: float = 0.1
     decay_all: bool = False  # also decay norms, biases and gains
     grad_clip: float = 1.0  # 0: off
-    weight_bits: float = 0  # train with few-bit weights: 1, 1.58 (three values), 2 to 16; 0: off
+    weight_bits: float = 0.0  # few-bit weights: 1, 1.58 (three values), 2 to 16; 0: off
     eval_interval: int = 500
     eval_tokens: int = 250_000  # evaluation covers a split up to this many tokens; 0: all
     device: str = "auto"  # cuda, else mps, else cpu
@@ -70,6 +70,7 @@ STUDY_KEYS: dict[str, Any] = {
     "arms": dict,
     "seeds": list,
     "learning_rates": list,
+    "unit": Literal["nats", "bpc", "bpb"],
     "target_loss": float,
 }
 

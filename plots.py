@@ -1,9 +1,19 @@
 """The figures of a run and of a study."""
 
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from paired import mean_and_margin
+from report import UNITS, Arm, Run, best_arms, loss_key, verdict
+
+# Okabe and Ito's colours, which colour-blind readers can tell apart. Past these, the dashes change.
+_COLOURS = ["#222222", "#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9"]
+_DASHES = ["-", "--", ":", "-."]
 
 
 def plot_run(history: list[dict[str, float]], path: Path) -> None:
@@ -18,6 +28,63 @@ def plot_run(history: list[dict[str, float]], path: Path) -> None:
     _tidy(axes, "step", "loss (nats per token)")
     axes.legend(frameon=False)
     figure.savefig(path, dpi=150)
+
+
+def plot_study(study: dict[str, Any], path: Path) -> None:
+    """Loss against steps, loss against seconds, and the paired differences, which are the key."""
+    arms, unit = best_arms(study), study["unit"]
+    figure = Figure(figsize=(12, max(3.6, 1 + 0.27 * len(arms))), layout="constrained")
+    by_step, by_second, gaps = figure.subplots(1, 3)
+    by_second.sharey(by_step)
+    for number, arm in enumerate(arms):
+        turn, colour = divmod(number, len(_COLOURS))
+        style = dict(color=_COLOURS[colour], linestyle=_DASHES[turn % len(_DASHES)])
+        _curve(by_step, arm.runs, "step", unit, style)
+        _curve(by_second, [run for run in arm.runs if run["solo"]], "seconds", unit, style)
+        _difference(gaps, number, arm, arms[0], unit, style)
+    if not by_second.lines:
+        note = "No run had the machine to itself.\nFor times, use --solo."
+        by_second.text(0.5, 0.5, note, ha="center", color="0.4", transform=by_second.transAxes)
+        by_second.set_xticks([])
+    by_step.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+    _tidy(by_step, "step", f"validation loss ({UNITS[unit]})")
+    _tidy(by_second, "seconds of training", "")
+    _tidy(gaps, "best loss minus the first arm's", "")
+    by_step.set_title("Mean and range over seeds", fontsize=10)
+    by_second.set_title("Runs that had the machine to themselves", fontsize=10)
+    gaps.set_title("Each seed, and the mean's 95% interval", fontsize=10)
+    gaps.axvline(0, color="0.5", linewidth=0.8, zorder=1)
+    gaps.xaxis.set_major_locator(MaxNLocator(5))
+    gaps.set_yticks(range(len(arms)), [arm.name for arm in arms], parse_math=False)
+    gaps.set_ylim(len(arms) - 0.5, -0.5)
+    gaps.tick_params(axis="y", length=0, pad=28)
+    figure.savefig(path, dpi=130)
+
+
+def _curve(axes: Axes, runs: list[Run], x_key: str, unit: str, style: dict[str, Any]) -> None:
+    def points(run: Run) -> list[tuple[float, float]]:
+        return [(line[x_key], line[loss_key(unit)]) for line in run["history"]]
+
+    if whole := [points(run) for run in runs if run["status"] == "finished"]:
+        x, y = np.transpose(whole, (2, 0, 1))  # each (seed, evaluation)
+        axes.plot(x.mean(0), y.mean(0), marker="o", markersize=3, linewidth=1.3, **style)
+        axes.fill_between(x.mean(0), y.min(0), y.max(0), color=style["color"], alpha=0.15, lw=0)
+    for run in runs:
+        if run["status"] != "finished" and run["history"]:  # it ends in a cross
+            axes.plot(*zip(*points(run)), marker="x", markevery=[-1], linewidth=0.7, **style)
+
+
+def _difference(
+    axes: Axes, row: int, arm: Arm, baseline: Arm, unit: str, style: dict[str, Any]
+) -> None:
+    # A stroke of the arm's line beside its name makes this panel the legend of the other two.
+    beside = dict[str, Any](transform=axes.get_yaxis_transform(), clip_on=False)
+    axes.plot([-0.1, -0.02], [row, row], linewidth=2, scalex=False, **style, **beside)
+    if arm is not baseline and (gaps := arm.differences(baseline, unit)):
+        mean, margin = mean_and_margin(gaps)
+        axes.errorbar(mean, row, xerr=margin, marker="D", ms=5, capsize=3, color=style["color"])
+        axes.plot(gaps, [row + 0.18] * len(gaps), "|", markersize=6, color=style["color"])
+    axes.text(1.02, row, verdict(arm, baseline, unit), va="center", color="0.35", size=9, **beside)
 
 
 def _tidy(axes: Axes, xlabel: str, ylabel: str) -> None:

@@ -141,6 +141,14 @@ class Dataset:
     splits: dict[str, np.ndarray]  # token ids, mapped from disk
     fingerprint: str  # changes with any token of any split, and with the vocabulary
 
+    def require_block(self, block_size: int) -> None:
+        for name, tokens in self.splits.items():
+            if len(tokens) <= block_size:
+                raise ValueError(
+                    f"the {name} split has {len(tokens)} tokens, but block_size={block_size} "
+                    f"needs {block_size + 1}; give more text or a smaller --block_size"
+                )
+
     def pmi(self) -> PMITable:
         with np.load(self.folder / "pmi.npz") as stored:
             return PMITable(**stored)

@@ -102,6 +102,7 @@ class Trainer:
 
 @dataclass
 class _Progress:
+    identity: str | None  # None once the settings, data or model file have changed midway
     step: int = 0  # updates done
     seconds: float = 0.0  # spent in them, apart from compiling
     compile_seconds: float = 0.0
@@ -159,12 +160,7 @@ def train(config: Config) -> dict[str, Any]:
     """Run `config` to its end, and return what result.json holds."""
     out_dir, (rank, world) = Path(config.out_dir), _rank_and_world()
     data = load_dataset(config.dataset, config.data_dir, config.encoding)
-    for name, tokens in data.splits.items():
-        if len(tokens) <= config.block_size:
-            raise ValueError(
-                f"the {name} split has {len(tokens)} tokens, but block_size={config.block_size} "
-                f"needs {config.block_size + 1}; give more text or a smaller --block_size"
-            )
+    data.require_block(config.block_size)
     if config.batch_size * config.gradient_accumulation_steps % world:
         raise ValueError(f"batch_size × gradient_accumulation_steps must be a multiple of {world}")
     trainer = Trainer(config, len(data.tokenizer.tokens))
@@ -173,8 +169,10 @@ def train(config: Config) -> dict[str, Any]:
     print(f"{trainer.n_parameters:,} parameters on {trainer.device}, {precision}, {compiling}")
 
     with _own_folder(out_dir) if rank == 0 else nullcontext(), _repeatable(trainer.device):
-        progress = _resume(trainer, data) if config.init_from == "resume" else _Progress()
-        if rank == 0 and config.init_from == "scratch":
+        progress = _Progress(ckpt.run_identity(config, data.fingerprint))
+        if config.init_from == "resume":
+            progress = _resume(trainer, data, progress.identity)
+        elif rank == 0:
             ckpt.set_aside(out_dir)
         try:
             with _deferred_signals() as signals:
@@ -219,7 +217,7 @@ def _write_metrics(out_dir: Path, progress: _Progress) -> None:
         file.writelines(json.dumps(line).encode() + b"\n" for line in progress.history)
 
 
-def _resume(trainer: Trainer, data: Dataset) -> _Progress:
+def _resume(trainer: Trainer, data: Dataset, identity: str | None) -> _Progress:
     config = trainer.config
     saved = ckpt.load_checkpoint(Path(config.out_dir) / "ckpt.pt")
     if saved["data"]["fingerprint"] != data.fingerprint:
@@ -245,6 +243,8 @@ def _resume(trainer: Trainer, data: Dataset) -> _Progress:
         optimizer.load_state_dict(state)
     print(f"resuming from step {saved['step']}", *changes.values(), sep="; ")
     progress = _Progress(**saved["progress"])
+    if progress.identity != identity:
+        progress.identity = None
     if progress.step == config.max_iters and progress.recent_losses:  # cut short to end here
         _evaluate_and_save(trainer, data, progress)
     return progress
@@ -260,6 +260,7 @@ def _finish(trainer: Trainer, data: Dataset, progress: _Progress, status: str) -
         best |= trainer.evaluate(data, "heldout")
     result = dict(
         status=status,
+        identity=progress.identity,
         step=progress.step,
         parameters=trainer.n_parameters,
         device=str(trainer.device),

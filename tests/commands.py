@@ -17,6 +17,7 @@ TINY = [
     *("--n_layer=1", "--n_head=2", "--n_embd=16", "--block_size=16", "--batch_size=8"),
     *("--max_iters=6", "--eval_interval=3", "--learning_rate=1e-2", "--device=cpu", "--plot=false"),
 ]
+SMALL_PYRAMID = ["--model=pyramid", "--levels=[(2, 2), (1, 4)]", "--n_embd=None", "--n_layer=2"]
 
 
 def run(script, *args):

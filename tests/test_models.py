@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 import torch
-from commands import ROOT, metrics_in, python, run
+from commands import ROOT, SMALL_PYRAMID, metrics_in, python, run
 
 import sample
 import train
@@ -17,10 +17,8 @@ ANY_WIDTH = [(model, kind) for model, kind in KINDS if kind != "hex"]
 
 
 def small_flags(tiny, model, kind):
-    if model != "pyramid":
-        return [*tiny, f"--model={model}", f"--ffn={kind}"]
-    sizeless = [flag for flag in tiny if not flag.startswith("--n_")]
-    return [*sizeless, "--model=pyramid", f"--ffn={kind}", "--batch_size=2", "--learning_rate=1e-3"]
+    sizes = SMALL_PYRAMID if model == "pyramid" else []
+    return [*tiny, *sizes, f"--model={model}", f"--ffn={kind}"]
 
 
 @pytest.mark.parametrize("model, kind", ANY_WIDTH)

@@ -1,0 +1,116 @@
+"""Run an experiment on trained checkpoints, without changing them.
+
+    python probe.py round --out_dir=out/quickstart
+    python probe.py pmi --out_dir out/triplu_char/swiglu-seed1 out/triplu_char/triplu-seed1
+
+Several folders give a column each. The experiments are in probes.py.
+"""
+
+import argparse
+import math
+import sys
+
+import torch
+from tqdm import tqdm
+
+from checkpoint import load_checkpoint, load_model
+from configurator import run_command
+from evaluate import capped
+from hardware import choose_device
+from interventions import Subject
+from prepare import load_dataset
+from probes import PROBES
+from tables import format_table
+
+
+def _open_run(folder: str, options: argparse.Namespace) -> Subject:
+    checkpoint = load_checkpoint(folder)
+    config, stored = checkpoint["config"], checkpoint["data"]
+    try:
+        data = load_dataset(
+            options.dataset or stored["folder"], config["data_dir"], config["encoding"]
+        )
+    except ValueError as error:
+        raise ValueError(f"{error}\nSay where the data of {folder} is with --dataset") from error
+    if data.fingerprint != stored["fingerprint"]:
+        raise ValueError(f"{data.folder} is not the data of {folder}; name that with --dataset")
+    if options.split not in data.splits:
+        raise ValueError(f"the dataset of {folder} has no {options.split} split")
+    cap = config["eval_tokens"] if options.eval_tokens is None else options.eval_tokens
+    model, _ = load_model(checkpoint, options.device)
+    return Subject(
+        checkpoint, model.requires_grad_(False), data, capped(data.splits[options.split], cap)
+    )
+
+
+def _whole_numbers(text: str) -> list[int]:
+    if not all(word.strip().isdecimal() for word in text.split(",")):
+        raise argparse.ArgumentTypeError(f"expected whole numbers such as 1,2, not {text!r}")
+    return list(dict.fromkeys(map(int, text.split(","))))
+
+
+def _parse(argv: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description=__doc__,
+        epilog="\n".join(f"{name:12}{probe.__doc__}" for name, probe in PROBES.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    add = parser.add_argument
+    add("probe", choices=PROBES, metavar="PROBE", help="one of those below")
+    add("more", nargs="*", default=[], metavar="DIR", help="further run folders")
+    add("--out_dir", nargs="+", action="extend", required=True, help="run folders or .pt files")
+    add("--dataset", help="where the run's data is, if it has moved")
+    add("--split", choices=["val", "heldout"], default="val")
+    add("--eval_tokens", type=int, help="score at most this many; 0: all (default: as the run did)")
+    add("--blocks", type=_whole_numbers, help="only these blocks' FFNs, counted from 1: 1,2")
+    add("--bits", type=_whole_numbers, default=[8, 4, 3, 2], help="for round (default: 8,4,3,2)")
+    add("--weight_noise", type=float, default=0.2, help="for noise (default: 0.2)")
+    add("--value_noise", type=float, default=0.5, help="for noise (default: 0.5)")
+    add("--drop", type=float, default=0.2, help="for noise (default: 0.2)")
+    add("--seed", type=int, default=1)
+    add("--device", default="auto")
+    options = parser.parse_intermixed_args(argv)
+    if not all(1 <= bits <= 16 for bits in options.bits):
+        raise ValueError("--bits must be from 1 to 16")
+    sizes = (options.eval_tokens or 0, options.weight_noise, options.value_noise, options.drop)
+    if not all(0 <= size < math.inf for size in sizes) or options.drop > 1:
+        raise ValueError(
+            "--eval_tokens and the noise levels cannot be negative, nor --drop above 1"
+        )
+    if options.blocks and options.probe in ("pmi", "noise", "arithmetic"):
+        raise ValueError(f"--blocks does not apply to {options.probe}")
+    options.device = choose_device(options.device)
+    return options
+
+
+def main(argv: list[str]) -> None:
+    options = _parse(argv)
+    subjects = {folder: _open_run(folder, options) for folder in options.out_dir + options.more}
+    options.first, probe = next(iter(subjects.values())), PROBES[options.probe]
+    columns, reasons = {}, []
+    for folder, subject in subjects.items():
+        torch.manual_seed(options.seed % 2**64)  # a column does not depend on its neighbours
+        try:
+            rows = dict(
+                tqdm(probe(subject, options), folder, unit=" rows", leave=False, disable=None)
+            )
+        except ValueError as reason:
+            reasons.append(f"{options.probe} does not apply to {folder}: {reason}")
+            continue
+        if options.probe not in ("pmi", "arithmetic"):
+            rows = {"loss as trained": f"{subject.baseline:.4f}"} | rows
+        columns[folder] = rows
+    if not columns:
+        raise ValueError("\n".join(reasons))
+    labels = dict.fromkeys(label for rows in columns.values() for label in rows)
+    table = [
+        {"": label} | {folder: rows.get(label, "-") for folder, rows in columns.items()}
+        for label in labels
+    ]
+    print(probe.__doc__, "", format_table(table), sep="\n")
+    for note in reasons:
+        print(note, file=sys.stderr)
+
+
+if __name__ == "__main__":
+    run_command(main)

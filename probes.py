@@ -1,0 +1,298 @@
+"""The sources' experiments on a trained model. Each yields the (label, value) rows of a table."""
+
+import itertools
+import re
+from argparse import Namespace
+from collections.abc import Callable, Iterator
+from functools import partial
+from statistics import mean
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from checkpoint import load_model
+from evaluate import token_losses
+from interventions import Subject, zeroing
+from optimizers import weights
+from paired import grouped_mean_and_margin
+from quantize import round_to_grid, round_with_best_clip
+from sample import generate
+from tables import plus_minus
+
+Rows = Iterator[tuple[str, str]]
+_DRAWS = 3  # whatever is random is the mean of this many tries
+
+
+def _pmi(subject: Subject, options: Namespace) -> Rows:
+    """Nats by the PMI of (previous token, token), with 95% intervals over the text, not seeds."""
+    first, block_size = options.first, subject.model.config.block_size
+    if first.data.fingerprint != subject.data.fingerprint:
+        raise ValueError("its dataset is not the first folder's, so their tokens do not pair up")
+    tokens, table = first.tokens, subject.data.pmi()
+    losses, bins = token_losses(subject.model, tokens, block_size), table.bins(tokens)
+    windows = np.arange(len(losses)) // block_size
+    edges = [f"{edge:.2f}" for edge in (-np.inf, *table.edges, np.inf)]
+    slices = {f"PMI {edges[n]} to {edges[n + 1]}": bins == n for n in range(len(edges) - 1)}
+    slices |= {"unseen pairs": bins < 0, "all": np.full(len(bins), True)}
+    if subject is not first:
+        gaps = losses - token_losses(first.model, tokens, first.model.config.block_size)
+    for name, chosen in slices.items():
+        cell = "-"
+        if chosen.any():
+            cell = plus_minus(*grouped_mean_and_margin(losses[chosen], windows[chosen]), sign="")
+        if chosen.any() and subject is not first:
+            gap = plus_minus(*grouped_mean_and_margin(gaps[chosen], windows[chosen]))
+            cell += f" ({gap} on the first)"
+        yield f"{name}: {chosen.sum():,} tokens", cell
+
+
+def _round(subject: Subject, options: Namespace) -> Rows:
+    """The rise in bits per character when weights or activations are rounded after training."""
+    every = list(weights(subject.model).values())
+    ffns = subject.ffns(options.blocks).values()
+    named = [pair for ffn in ffns for pair in weights(ffn).items()]
+    in_ffns = [weight for _, weight in named]
+    roles = {
+        role: [weight for name, weight in named if name == suffix]
+        for role, suffix in [
+            ("input projections", "proj_in.weight"),
+            ("own weights", "weight"),
+            ("output projections", "proj_out.weight"),
+        ]
+    }
+
+    def cost(bits: dict[Tensor, int], among: list[Tensor], where: str) -> str:
+        rise = subject.rise({w: round_with_best_clip(w, b) for w, b in bits.items()})
+        stored = sum(w.numel() * bits.get(w, 32) for w in among)
+        return f"{rise:+.4f} ({stored:,} bits in {where})"
+
+    for b in options.bits:
+        yield f"{b} bits: all weights", cost(dict.fromkeys(every, b), every, "all")
+        for role, chosen in ({"FFN weights": in_ffns} | roles).items():
+            if chosen:
+                yield f"{b} bits: {role}", cost(dict.fromkeys(chosen, b), in_ffns, "FFNs")
+        if roles["input projections"] and b < 8:
+            mixed = dict.fromkeys(in_ffns, b) | dict.fromkeys(roles["input projections"], 8)
+            yield f"{b} bits: FFN weights, input projections at 8", cost(mixed, in_ffns, "FFNs")
+        if b > 1:
+            rounding = dict.fromkeys(_norms(subject), partial(_round_activations, b))
+            yield f"{b} bits: activations", f"{subject.rise(outputs=rounding):+.4f}"
+
+    ringed = {
+        ffn.proj_out.weight: rings
+        for ffn in ffns
+        if hasattr(ffn, "rings") and (rings := _by_weight(ffn, ffn.rings)) is not None
+    }
+    for plan in [(3, 3, 3), (4, 3, 2), (2, 3, 4)] if ringed else []:
+        rounded, stored = {}, 0
+        for weight, rings in ringed.items():
+            flat = weight.detach().flatten().clone()
+            for third, b in zip(rings.flatten().argsort(stable=True).tensor_split(3), plan):
+                flat[third], stored = round_with_best_clip(flat[third], b), stored + b * len(third)
+            rounded[weight] = flat.view_as(weight)
+        label = "output projections, centre to edge in thirds: {}, {}, {} bits".format(*plan)
+        yield label, f"{subject.rise(rounded):+.4f} ({stored:,} bits in them)"
+
+
+def _norms(subject: Subject) -> list[nn.Module]:
+    """Their outputs are what attention, the FFNs and the head read."""
+    return [module for module in subject.model.modules() if isinstance(module, nn.LayerNorm)]
+
+
+def _round_activations(bits: int, x: Tensor) -> Tensor:
+    return round_to_grid(x, bits, clip=3 * x.std(-1, keepdim=True))
+
+
+def _by_weight(ffn: Any, places: Tensor) -> Tensor | None:
+    """From the ring or line of each of proj_out's inputs to that of each of its weights."""
+    weight = ffn.proj_out.weight
+    if weight.shape[1] == len(places):
+        return places.expand_as(weight)
+    by_cell = places.view(-1, weight.shape[1])  # the pyramid's hex layer has a small map a cell
+    if len(weight) % len(by_cell):  # one map shared by all the cells belongs to no ring
+        return None
+    return by_cell.repeat_interleave(len(weight) // len(by_cell), dim=0)
+
+
+def _noise(subject: Subject, options: Namespace) -> Rows:
+    """The rise in bits per character under noise."""
+
+    def noisy_weights() -> float:
+        every, size = weights(subject.model).values(), options.weight_noise
+        return subject.rise({w: w * (1 + size * torch.randn_like(w)) for w in every})
+
+    def noisy(x: Tensor) -> Tensor:
+        return x + options.value_noise * x.std(-1, keepdim=True) * torch.randn_like(x)
+
+    def dropped(x: Tensor) -> Tensor:
+        return x * (torch.rand_like(x) >= options.drop)
+
+    trials: dict[str, Callable[[], float]] = {
+        f"weights times 1 + {options.weight_noise:g} ε": noisy_weights,
+        f"values plus {options.value_noise:g} σ ε": partial(
+            subject.rise, outputs=dict.fromkeys(_norms(subject), noisy)
+        ),
+        f"{options.drop:.0%} of values dropped": partial(
+            subject.rise, outputs=dict.fromkeys(_norms(subject), dropped)
+        ),
+    }
+    for label, trial in trials.items():
+        yield label, f"{mean(trial() for _ in range(_DRAWS)):+.4f}"
+
+
+def _ablate(subject: Subject, options: Namespace) -> Rows:
+    """The rise in bits per character with parts switched off, then how loud each FFN is."""
+    ffns = subject.ffns(options.blocks)
+    if not ffns:
+        raise ValueError("there is no FFN in these blocks")
+    groups = [[n] for n in ffns] + [list(ffns)] * (len(ffns) > 1)
+    for group in groups:
+        rise = subject.rise(outputs={ffns[n]: torch.zeros_like for n in group})
+        yield f"FFN off in block {', '.join(map(str, group))}", f"{rise:+.4f}"
+    swept = [ffn for ffn in ffns.values() if getattr(ffn, "sweeps", 1) > 1]
+    for s in range(max((ffn.sweeps for ffn in swept), default=0)):
+        off = {ffn.proj_out: zeroing(slice(s * ffn.side, (s + 1) * ffn.side)) for ffn in swept}
+        yield f"sweep {s + 1} off", f"{subject.rise(inputs=off):+.4f}"
+
+    blocks = {n: subject.model.blocks[n - 1] for n in ffns}
+    squares = subject.mean_squares([block.ffn_norm for block in blocks.values()], [*ffns.values()])
+    for (n, block), stream, output in zip(blocks.items(), squares, squares[len(ffns) :]):
+        gain = 1.0 if block.gain is None else block.gain.item()
+        if block.gain is not None:
+            yield f"gain in block {n}", f"{gain:.4f}"
+        size = abs(gain) * (output.mean() / stream.mean()).sqrt()
+        yield f"FFN output / residual stream in block {n} (RMS)", f"{size:.4f}"
+
+
+def _trim(subject: Subject, options: Namespace) -> Rows:
+    """The rise in bits per character with outputs dropped, then their size by ring or line."""
+    ffns = subject.ffns(options.blocks).values()
+    rings = {ffn: ffn.rings for ffn in ffns if hasattr(ffn, "rings")}
+    lines = {
+        ffn: ffn.fan_in
+        for ffn in ffns
+        if ffn not in rings and hasattr(ffn, "fan_in") and ffn.fan_in.min() < ffn.fan_in.max()
+    }
+    if not rings and not lines:
+        raise ValueError("only hexagons have rings, and only open triangles long and short lines")
+
+    def cost(dropped: dict[Any, Tensor]) -> float:
+        return subject.rise(inputs={ffn.proj_out: zeroing(at) for ffn, at in dropped.items()})
+
+    def against_random(dropped: dict[Any, Tensor]) -> str:
+        sizes = {ffn: len((rings | lines)[ffn]) for ffn in dropped}
+        random = mean(
+            cost({ffn: torch.randperm(sizes[ffn])[: len(at)] for ffn, at in dropped.items()})
+            for _ in range(_DRAWS)
+        )
+        share = sum(map(len, dropped.values())) / sum(sizes.values())
+        return f"{cost(dropped):+.4f} (a random {share:.0%}: {random:+.4f})"
+
+    for depth in range(1, min([3, *(int(r.max()) for r in rings.values())]) + 1) if rings else []:
+        outer = {ffn: (r > r.max() - depth).nonzero()[:, 0] for ffn, r in rings.items()}
+        yield f"outer rings dropped: {depth}", against_random(outer)
+    for share, longest in itertools.product((0.1, 0.2, 0.3), (True, False)) if lines else []:
+        ends = {
+            ffn: length.argsort(descending=longest, stable=True)[: round(share * len(length))]
+            for ffn, length in lines.items()
+        }
+        yield f"{'longest' if longest else 'shortest'} {share:.0%} of lines", against_random(ends)
+
+    quarters = {ffn: (length - 1) * 4 // length.max() + 1 for ffn, length in lines.items()}
+    yield from _sizes(subject, rings, "ring {}")
+    yield from _sizes(subject, quarters, "lines in length quarter {}")
+
+
+def _sizes(subject: Subject, places: dict[Any, Tensor], label: str) -> Rows:
+    """The RMS of what proj_out reads, and of its weights, in each ring or class of lines."""
+    if not places:
+        return
+    activations = torch.cat(subject.mean_squares([ffn.proj_out for ffn in places], []))
+    by_input = torch.cat(list(places.values()))
+    by_weight = [(ffn.proj_out.weight, _by_weight(ffn, at)) for ffn, at in places.items()]
+    for place in by_input.unique().tolist():
+        own = [weight[at == place] for weight, at in by_weight if at is not None]
+        cell = f"activations {activations[by_input == place].mean().sqrt():.4f}"
+        cell += f", weights {torch.cat(own).square().mean().sqrt():.4f}" if own else ""
+        yield label.format(place) + " (RMS)", cell
+
+
+def _states(subject: Subject, options: Namespace) -> Rows:
+    """The rise in bits per character in each state of training, and in states never seen."""
+    ffns, stored = subject.ffns(options.blocks), subject.checkpoint["config"]
+    specs = stored["model_args"]["ffn"]
+    specs = specs if isinstance(specs, list) else [specs] * len(subject.model.blocks)
+    specs = [{"kind": spec} if isinstance(spec, str) else spec for spec in specs]
+    changing = {n: ffn.states for n, ffn in ffns.items() if getattr(ffn, "n_states", 1) > 1}
+    shifting = [n for n in ffns if specs[n - 1]["kind"] in ("matrix", "local")]
+    queens = [ffn.states for n, ffn in ffns.items() if specs[n - 1]["kind"] == "queens"]
+    if not (changing or shifting or queens):
+        raise ValueError("none of its layers changes with the step, or has offsets or queens")
+
+    n_states = max((len(states.table) for states in changing.values()), default=0)
+    for k in range(min(n_states, 4 if queens else 12)):  # a queens pool has hundreds
+        state = {states.now: states.table[k % len(states.table)] for states in changing.values()}
+        yield f"trained state {k + 1}", f"{subject.rise(state):+.4f}"
+
+    # Shift the layers that were trained with shifts; if none was, the first two, as the page does.
+    shifting = options.blocks and shifting or [n for n in shifting if n in changing] or shifting[:2]
+    seen = [offset for n in shifting for offset in ffns[n].states.table.tolist()]
+    unseen = [shift for shift in ([1, 0], [0, 1], [1, 1], [2, 2], [3, 1]) if shift not in seen]
+    for x, y in unseen if shifting else []:
+        moved = [
+            spec | {"offsets": [[x, y]]} if n in shifting else spec
+            for n, spec in enumerate(specs, start=1)
+        ]
+        config = stored | {"model_args": stored["model_args"] | {"ffn": moved}}
+        model, _ = load_model(subject.checkpoint | {"config": config}, options.device)
+        label = f"unseen shift ({x}, {y}) in block {', '.join(map(str, shifting))}"
+        yield label, f"{subject.loss(model) - subject.baseline:+.4f}"
+
+    new = zip(*(_unseen_placements(states.table) for states in queens))
+    for k, placements in enumerate(itertools.islice(new, 3), start=1):
+        state = {states.now: placement for states, placement in zip(queens, placements)}
+        yield f"unseen queens placement {k}", f"{subject.rise(state):+.4f}"
+
+
+def _unseen_placements(pool: Tensor) -> Iterator[Tensor]:
+    """Mirror images of a placement are placements too; these are the ones outside the pool."""
+    seen = pool.tolist()
+    for p in pool:
+        for image in (p.flip(0), len(p) - 1 - p, p.argsort()):
+            if image.tolist() not in seen:
+                seen.append(image.tolist())
+                yield image
+
+
+def _arithmetic(subject: Subject, options: Namespace) -> Rows:
+    """Exact answers by greedy decoding, on problems that the training split does not hold."""
+    tokenizer, problem = subject.data.tokenizer, re.compile(r"^(\d+[+*]\d+=)(\d+)\n", re.MULTILINE)
+    answers = dict(problem.findall(tokenizer.decode(subject.tokens)))
+    if answers:
+        trained = dict(problem.findall(tokenizer.decode(subject.data.splits["train"])))
+        answers = {question: answers[question] for question in answers if question not in trained}
+    if not answers:
+        raise ValueError("its text has no unseen lines such as 12+34=46; train on arithmetic_lite")
+
+    def is_right(question: str) -> bool:
+        prompt, wanted = tokenizer.encode("\n" + question).tolist(), answers[question] + "\n"
+        said = tokenizer.decode(generate(subject.model, prompt, len(wanted), temperature=0))
+        return said.startswith(wanted)
+
+    right = {question: is_right(question) for question in answers}
+    for name, signs in [("addition", "+"), ("multiplication", "*"), ("all", "+*")]:
+        if marks := [right[question] for question in right if set(signs) & set(question)]:
+            yield name, f"{mean(marks):.1%} ({sum(marks)} of {len(marks)})"
+
+
+PROBES: dict[str, Callable[[Subject, Namespace], Rows]] = {
+    "pmi": _pmi,
+    "round": _round,
+    "noise": _noise,
+    "ablate": _ablate,
+    "trim": _trim,
+    "states": _states,
+    "arithmetic": _arithmetic,
+}

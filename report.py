@@ -1,0 +1,157 @@
+"""From a study's runs to its answer: each arm against the first, seed by seed.
+
+A study, as study.json holds it, is a dict of `name`, `unit`, `target_loss` and `runs`. A run is its
+result.json with `arm`, `seed`, `learning_rate`, its costs and its timing added.
+"""
+
+import math
+from dataclasses import dataclass
+from statistics import mean
+from typing import Any
+
+from paired import mean_and_margin
+from tables import escape, format_table, plus_minus
+
+Run = dict[str, Any]
+UNITS = {"nats": "nats per token", "bpc": "bits per character", "bpb": "bits per byte"}
+
+
+def loss_key(unit: str, split: str = "val") -> str:
+    return f"{split}_{'loss' if unit == 'nats' else unit}"
+
+
+@dataclass
+class Arm:
+    """One arm at one learning rate: a run for each seed."""
+
+    name: str
+    runs: list[Run]
+
+    @property
+    def learning_rate(self) -> float:
+        return self.runs[0]["learning_rate"]
+
+    def best_losses(self, unit: str) -> dict[int, float]:
+        """By seed, of the runs that finished."""
+        finished = (run for run in self.runs if run["status"] == "finished")
+        return {run["seed"]: run["best"][loss_key(unit)] for run in finished}
+
+    def differences(self, baseline: "Arm", unit: str) -> list[float]:
+        ours, theirs = self.best_losses(unit), baseline.best_losses(unit)
+        return [ours[seed] - theirs[seed] for seed in ours if seed in theirs]
+
+
+def arms_by_rate(study: dict[str, Any]) -> dict[str, list[Arm]]:
+    grouped: dict[str, dict[float, Arm]] = {}
+    for run in study["runs"]:
+        rates = grouped.setdefault(run["arm"], {})
+        rates.setdefault(run["learning_rate"], Arm(run["arm"], [])).runs.append(run)
+    return {name: list(rates.values()) for name, rates in grouped.items()}
+
+
+def best_arms(study: dict[str, Any]) -> list[Arm]:
+    """Each arm at its own best rate: the most seeds finished, and then the lowest mean loss."""
+
+    def rank(arm: Arm) -> tuple[int, float]:
+        losses = arm.best_losses(study["unit"]).values()
+        return -len(losses), mean(losses) if losses else math.inf
+
+    return [min(arms, key=rank) for arms in arms_by_rate(study).values()]
+
+
+def verdict(arm: Arm, baseline: Arm, unit: str) -> str:
+    # An interval from only the seeds that survived would flatter an unstable arm.
+    for one, whose in [(arm, ""), (baseline, "the baseline ")]:
+        if broken := [run["status"] for run in one.runs if run["status"] != "finished"]:
+            return f"{whose}{broken[0]} in {len(broken)} of {len(one.runs)} seeds"
+    if arm is baseline:
+        return "baseline"
+    gap, margin = mean_and_margin(arm.differences(baseline, unit))
+    if margin is None:
+        return "one seed: noise unknown"
+    return "within noise" if abs(gap) <= margin else "better" if gap < 0 else "worse"
+
+
+def format_study(study: dict[str, Any]) -> str:
+    arms, unit = best_arms(study), study["unit"]
+    losses = [loss for arm in arms for loss in arm.best_losses(unit).values()]
+    target = study["target_loss"] or max(losses, default=0)  # by default one that every run reaches
+    seeds = ", ".join(str(run["seed"]) for run in arms[0].runs)
+    parts = [
+        f"# {escape(study['name'])}",
+        f"Validation loss in {UNITS[unit]}, seeds {seeds}. The difference is of the best losses, "
+        f"from {escape(arms[0].name)} at the same seed, with a 95% interval; below 0 is better.",
+        format_table([_loss_row(arm, arms[0], unit) for arm in arms]),
+        f"Costs, as means over the seeds. The target loss is {target:.4f}.",
+        format_table([_cost_row(arm, unit, target) for arm in arms]),
+    ]
+    if any(not run["solo"] for arm in arms for run in arm.runs):
+        parts.append(
+            "shared: the runs were side by side, so their times do not count. "
+            "For times, run with --solo and a new --out_dir."
+        )
+    if len(study["runs"]) > sum(len(arm.runs) for arm in arms):  # there was a sweep
+        rows = [_rate_row(arms_by_rate(study)[arm.name], arm, unit) for arm in arms]
+        parts += ["Mean best loss by rate. Above, each arm is at its own best.", format_table(rows)]
+    return "\n\n".join(parts) + "\n"
+
+
+def _loss_row(arm: Arm, baseline: Arm, unit: str) -> dict[str, str]:
+    key, heldout_key = loss_key(unit), loss_key(unit, "heldout")
+    best = [f"{run['best'][key]:.4f}" if run["best"] else "-" for run in arm.runs]
+    final = [
+        f"{run['history'][-1][key]:.4f}" if run["status"] == "finished" else _ending(run)
+        for run in arm.runs
+    ]
+    heldout = [run["best"].get(heldout_key) for run in arm.runs]
+    gaps = [] if arm is baseline else arm.differences(baseline, unit)
+    ours, theirs = arm.best_losses(unit), baseline.best_losses(unit)
+    wins = sum(ours[seed] < theirs.get(seed, math.inf) for seed in ours)
+    return {
+        "arm": arm.name,
+        "best": " ".join(best),
+        "final": " ".join(final),
+        "heldout": "-" if None in heldout else f"{mean(heldout):.4f}",
+        "difference": plus_minus(*mean_and_margin(gaps)) if gaps else "-",
+        "wins": "-" if arm is baseline else f"{wins} of {len(arm.runs)}",
+        "verdict": verdict(arm, baseline, unit),
+    }
+
+
+def _ending(run: Run) -> str:
+    return f"diverged@{run['step']}" if run["status"] == "diverged" else run["status"]
+
+
+def _cost_row(arm: Arm, unit: str, target: float) -> dict[str, str]:
+    def timed(values: list[tuple[Run, float]], digits: int) -> str:
+        alone = [value for run, value in values if run["solo"]]
+        return f"{mean(alone):.{digits}f}" if alone else "shared" if values else "-"
+
+    first, ran = arm.runs[0], [run for run in arm.runs if run["step"]]
+    hits = [
+        (run, lines[0])
+        for run in arm.runs
+        if (lines := [line for line in run["history"] if line[loss_key(unit)] <= target])
+    ]
+    missed = f"reached in {len(hits)} of {len(arm.runs)}" if len(hits) < len(arm.runs) else ""
+    tokens = [line["step"] * run["tokens_per_step"] for run, line in hits]
+    return {
+        "arm": arm.name,
+        "parameters": f"{first['parameters']:,}",
+        "multiplications/token": f"{first['multiplications']:,}",
+        "ms/step": timed([(run, 1000 * run["seconds"] / run["step"]) for run in ran], 1),
+        "process s": timed([(run, run["process_seconds"]) for run in ran], 1),
+        "tokens to target": missed or f"{mean(tokens):,.0f}",
+        "s to target": "-" if missed else timed([(run, line["seconds"]) for run, line in hits], 1),
+    }
+
+
+def _rate_row(rates: list[Arm], best: Arm, unit: str) -> dict[str, str]:
+    row = {"arm": best.name}
+    for arm in rates:
+        losses = list(arm.best_losses(unit).values())
+        whole = len(losses) == len(arm.runs)
+        row[f"{arm.learning_rate:g}"] = f"{mean(losses):.4f}" if whole else verdict(arm, arm, unit)
+    tried = [arm.learning_rate for arm in rates]
+    edge = best.learning_rate in (min(tried), max(tried))
+    return row | {"best rate": f"{best.learning_rate:g}" + ", an end of the range" * edge}

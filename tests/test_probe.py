@@ -1,0 +1,190 @@
+import re
+import shutil
+
+import pytest
+import torch
+from commands import SMALL_PYRAMID, metrics_in, refusal, run
+
+import prepare
+import probe
+import train
+from checkpoint import load_checkpoint, load_model
+from evaluate import score
+from prepare import load_dataset
+from quantize import round_with_best_clip
+
+
+@pytest.fixture
+def probed(capsys):
+    def probed(name, *folders_and_flags):
+        """{label: the numbers in that row}"""
+        capsys.readouterr()
+        run(probe, name, "--out_dir", *folders_and_flags)
+        rows = [line.split("|")[1:-1] for line in capsys.readouterr().out.splitlines()[4:]]
+        numbers = re.compile(r"-?\d[\d,.]*")
+        return {
+            label.strip(): [float(n.replace(",", "")) for n in numbers.findall(" ".join(cells))]
+            for label, *cells in rows
+        }
+
+    return probed
+
+
+@pytest.fixture
+def train_one(tiny, tmp_path):
+    def train_one(*flags):
+        short = ("--max_iters=40", "--eval_interval=40", "--eval_tokens=400")
+        run(train, *tiny, *short, *flags, f"--out_dir={tmp_path}")
+        return tmp_path
+
+    return train_one
+
+
+def rise(folder, edit=lambda model: None, **model_args):
+    """What a probe should report, by editing the model itself."""
+    saved = load_checkpoint(folder)
+    tokens = load_dataset(saved["data"]["folder"]).splits["val"][
+        : saved["config"]["eval_tokens"] + 1
+    ]
+    before, tokenizer = load_model(saved)
+    after = type(before)(type(before.config)(**vars(before.config) | model_args))
+    assert not after.load_state_dict(saved["model"], strict=False).missing_keys
+    with torch.no_grad():
+        edit(after)
+    losses = [score(model, tokens, 16, tokenizer)["bpc"] for model in (before, after)]
+    assert abs(losses[1] - losses[0]) > 3e-4  # or a probe that does nothing would pass
+    return pytest.approx(losses[1] - losses[0], abs=1e-4)
+
+
+def test_pmi_slices_recombine_to_the_whole_loss(trained, probed):
+    rows = probed("pmi", trained)
+    counts = {label: int(label.split()[-2].replace(",", "")) for label in rows}
+    *slices, whole = (label for label in rows if counts[label])
+    loss = min(line["val_loss"] for line in metrics_in(trained))
+    assert len(slices) > 2 and sum(counts[label] for label in slices) == counts[whole]
+    assert rows[whole][0] == pytest.approx(loss, abs=1e-4)
+    recombined = sum(rows[label][0] * counts[label] for label in slices) / counts[whole]
+    assert recombined == pytest.approx(loss, abs=1e-4)
+
+
+def test_pmi_gives_paired_differences(trained, train_one, probed):
+    *_, whole = probed("pmi", trained, train_one(), trained / "best.pt").values()
+    first, _, second, _, gap, margin, third, _, no_gap, no_margin = whole
+    assert gap == pytest.approx(second - first, abs=2e-4) and 0 < margin < gap
+    assert (third, no_gap, no_margin) == (first, 0, 0)
+
+
+def test_sixteen_bits_change_almost_nothing_and_two_bits_a_lot(trained, probed):
+    before = {path: path.read_bytes() for path in trained.iterdir()}
+    rows = probed("round", trained, "--bits=2,16")  # 16 comes second: the 2 must have been undone
+    assert abs(rows["16 bits: all weights"][0]) < 1e-3 < 0.05 < rows["2 bits: all weights"][0]
+    assert abs(rows["16 bits: activations"][0]) < 0.01 < rows["2 bits: activations"][0]
+    assert rows["2 bits: FFN weights"][1] == 2 * 2 * 8 * 16**2
+    assert rows["2 bits: FFN weights, input projections at 8"][1] == 2 * (8 * 6 + 2 * 2) * 16**2
+
+    def round_outputs(model):
+        for block in model.blocks:
+            block.ffn.proj_out.weight.copy_(round_with_best_clip(block.ffn.proj_out.weight, 2))
+
+    assert rows["2 bits: output projections"][0] == rise(trained, round_outputs)
+    assert before == {path: path.read_bytes() for path in trained.iterdir()}
+
+
+def test_the_best_clip_gives_up_an_outlier():
+    weight = torch.tensor([1.0, -1.0] * 50 + [5.0])
+    assert round_with_best_clip(weight, 2).tolist() == pytest.approx([1, -1] * 50 + [1])
+
+
+def test_noise_is_seeded_and_none_costs_nothing(trained, probed):
+    _, *quiet = probed("noise", trained, "--weight_noise=0", "--value_noise=0", "--drop=0").values()
+    _, *loud = probed("noise", trained, trained / "best.pt").values()
+    assert quiet == [[0]] * 3 and all(a == b > 0.005 for a, b in loud)
+
+
+def test_an_ablated_layer_equals_a_removed_one(trained, probed):
+    rows = probed("ablate", trained)
+    assert rows["FFN off in block 2"] == [rise(trained, ffn=["triplu", None])]
+    assert rows["FFN off in block 1, 2"] == [rise(trained, ffn=None)]
+    assert "no block 3" in refusal(probe, "ablate", "--out_dir", trained, "--blocks=3")
+
+
+def test_sweeps_gains_and_lines_of_a_triangle(train_one, probed):
+    folder = train_one("--model=shapes", "--ffn={'kind': 'triangle', 'side': 10, 'rezero': True}")
+
+    def without(columns):
+        return lambda model: model.blocks[0].ffn.proj_out.weight.index_fill_(1, columns, 0)
+
+    rows, block = probed("ablate", folder), load_model(load_checkpoint(folder))[0].blocks[0]
+    assert rows["sweep 2 off"] == [rise(folder, without(torch.arange(10, 20)))]
+    assert rows["gain in block 1"] == [pytest.approx(block.gain.item(), abs=1e-4)]
+    rows = probed("trim", folder)  # line i of each sweep holds 10 - i weights
+    assert rows["longest 10% of lines"][0] == rise(folder, without(torch.tensor([0, 10, 20])))
+    longest = block.ffn.proj_out.weight[:, [0, 1, 10, 11, 20, 21]].square().mean().sqrt().item()
+    assert rows["lines in length quarter 4 (RMS)"][1] == pytest.approx(longest, abs=1e-4)
+    assert "2 bits: own weights" in probed("round", folder, "--bits=2")
+
+
+def test_rings_of_a_hexagon(train_one, probed):
+    folder = train_one("--model=shapes", "--ffn={'kind': 'hexconv', 'radius': 1}")
+
+    def without_rim(model):
+        ffn = model.blocks[0].ffn
+        ffn.proj_out.weight[:, ffn.rings == 2] = 0
+
+    rows = probed("trim", folder)
+    assert rows["outer rings dropped: 1"][:2] == [rise(folder, without_rim), 63]  # 12 of 19 cells
+    assert rows["ring 0 (RMS)"][0] > rows["ring 2 (RMS)"][0]  # it collects 7 products, not 1 or 2
+    plans = [row for label, row in probed("round", folder, "--bits=8").items() if "thirds" in label]
+    assert [stored for _, stored in plans] == pytest.approx([3 * 19 * 16] * 3, abs=2)
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_rings_of_the_pyramid(train_one, probed, shared):
+    folder = train_one(*SMALL_PYRAMID, f"--ffn={dict(kind='hex', shared=shared)}")
+    rows = probed("trim", folder, "--blocks=2")
+    assert rows["outer rings dropped: 1"][1] == 86  # 6 of 7 cells
+    assert len(rows["ring 1 (RMS)"]) == (1 if shared else 2)
+
+
+def test_trained_states_and_unseen_shifts(train_one, probed):
+    layer = dict(kind="matrix", side=4, offsets=[(0, 0), (1, 1)])
+    folder = train_one("--model=pyramid", f"--ffn={layer}")
+    rows = probed("states", folder)
+    assert rows["trained state 1"] == [0] and "unseen shift (1, 1) in block 1" not in rows
+    assert rows["trained state 2"] == [rise(folder, lambda model: model.set_step(1))]
+    moved = rise(folder, ffn=layer | dict(offsets=[(3, 1)]))
+    assert rows["unseen shift (3, 1) in block 1"] == [moved]
+
+
+def test_a_fixed_queens_mask_suffers_from_another(train_one, probed):
+    folder = train_one("--model=pyramid", f"--ffn={dict(kind='queens', side=6, placement=0)}")
+    assert probed("states", folder)["unseen queens placement 1"][0] > 0.05
+
+
+def test_exact_match_counts_only_whole_answers_to_unseen_problems(train_one, tmp_path, probed):
+    # The model learns that everything is 7, since the training text says so.
+    seen = "".join(f"{a}{sign}{b}=7\n" for a in range(1, 9) for b in range(1, 9) for sign in "+*")
+    (tmp_path / "train.txt").write_text(
+        seen.replace("3+4=7\n", "").replace("7*7=7\n", "").replace("2+2=7\n", "")
+    )
+    (tmp_path / "val.txt").write_text("3+4=7\n2+2=4\n7*7=77\n1+6=7\n")
+    files = ("--input", tmp_path / "train.txt", "--val", tmp_path / "val.txt")
+    run(prepare, *files, "--out_dir", tmp_path / "data")
+    folder = train_one(f"--dataset={tmp_path / 'data'}", "--max_iters=150", "--eval_interval=150")
+    expected = {"addition": [50, 1, 2], "multiplication": [0, 0, 1], "all": [33.3, 1, 3]}
+    assert probed("arithmetic", folder) == expected
+
+
+@pytest.mark.parametrize(
+    "name, why", [("trim", "only hexagons"), ("states", "changes with"), ("arithmetic", "12+34")]
+)
+def test_a_probe_that_does_not_apply_says_why(trained, name, why):
+    assert why in refusal(probe, name, "--out_dir", trained)
+
+
+def test_data_that_has_moved_can_be_named(train_one, tmp_path, probed):
+    folder = train_one(f"--data_dir={tmp_path / 'data'}")
+    expected, (stored,) = probed("pmi", folder), (tmp_path / "data").glob("text-*")
+    shutil.move(stored, tmp_path / "moved")
+    assert "--dataset" in refusal(probe, "pmi", "--out_dir", folder)
+    assert probed("pmi", folder, "--dataset", tmp_path / "moved") == expected
