@@ -14,6 +14,7 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -101,7 +102,7 @@ def _gather_sweeps(h: Tensor, weight: Tensor, cells: Tensor) -> Tensor:
     return torch.cat(sweeps, 1)
 
 
-def _bare_sweep(shape: str, n: int) -> tuple[nn.Module, Tensor]:
+def _bare_sweep(shape: str, n: int, device: torch.device) -> tuple[Any, Tensor]:
     """A layer without its projections, and its cells as (coordinate, cell)."""
     grid = torch.cartesian_prod(*[torch.arange(n)] * (3 if shape in ("cube", "tetrahedron") else 2))
     last = n - 1 - grid.sum(1)
@@ -116,7 +117,7 @@ def _bare_sweep(shape: str, n: int) -> tuple[nn.Module, Tensor]:
         layer = model_shapes.FFNS[shape](1, side=n)
         cells = grid if shape == "cube" else cells[last >= 0]
     layer.proj_in = layer.proj_out = nn.Identity()
-    return layer, cells.T.contiguous()
+    return layer.to(device), cells.T.contiguous().to(device)
 
 
 def _forward(function: Callable, x: Tensor) -> Tensor:
@@ -130,7 +131,7 @@ def _both_ways(function: Callable, inputs: list, grad: Tensor) -> tuple[Tensor, 
 
 def _sweep_rows(device: torch.device, rounds: int, modes: list[bool]) -> Iterator[list[str]]:
     for shape, side in _SWEEPS:
-        layer, cells = (part.to(device) for part in _bare_sweep(shape, side))
+        layer, cells = _bare_sweep(shape, side, device)
         h = torch.randn(1024, side, device=device, requires_grad=True)
         grad = torch.randn(1024, len(cells) * side, device=device)
         versions: list[Callable] = [partial(_gather_sweeps, weight=layer.weight, cells=cells)]
@@ -215,7 +216,7 @@ def main(argv: list[str]) -> None:
     formatter = argparse.RawDescriptionHelpFormatter
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=formatter)
     parser.add_argument("names", nargs="*", metavar="NAME", default=["sweeps", *_STEPS, "decode"])
-    parser.add_argument("--rounds", type=int, default=15, help="timings of each job (default 15)")
+    parser.add_argument("--rounds", type=int, default=11, help="timings of each job (default 11)")
     parser.add_argument("--device", default="auto")
     parser.add_argument("--compile", default="true", choices=["true", "false"], type=str.lower)
     args = parser.parse_args(argv)

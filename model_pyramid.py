@@ -1,8 +1,8 @@
 """A GPT whose hidden state is a shrinking hexagon, its flat baseline, and their layers.
 
 This is section 6 of Simon Strandgaard's "Can square matrices be replaced by n-gons?"
-(github.com/neoneye/vibe-coding-lab). The file reads: layers, the fast path that the triangle and
-the square share, then the transformer. It needs only torch.
+(github.com/neoneye/vibe-coding-lab). The file reads: layers, the fused sweep behind the triangle
+and the square (which you can skip), then the transformer. It needs only torch.
 
     pyramid = GPT(GPTConfig(vocab_size=65, block_size=64, ffn=[None, None] + ["matrix"] * 4))
     baseline = GPT(GPTConfig(vocab_size=65, block_size=64, n_embd=184, attn_width=128, ffn="mlp"))
@@ -278,15 +278,19 @@ class Triangle(nn.Module):
         _one_of("order", order, ("cycle", "random"))
         if order == "random" and len(table) == 1:
             raise ValueError("order='random' needs several strengths to choose from")
-        stored = {"open": 1 / 2, "wrap": 1, "window": 15 / 16}[layout]  # of the torus, roughly
-        side = _side(side, n_embd, lambda n: 4 * n_embd * n + int(stored * n * (n + 1)), 2048)
+
+        def weights(n: int) -> int:  # the window leaves about one cell in 16 unused
+            own = {"open": n * (n + 1) // 2, "wrap": n * n, "window": 15 * n * n // 16}
+            return 4 * n_embd * n + own[layout]
+
+        side = _side(side, n_embd, weights, most=2048)
         self.side, self.profile, self.n_states = side, profile, len(table)
 
         masks = _triangle_masks(side, layout)
         used = masks.any(0)  # only these cells have a weight
         cells, masks = _torus(side)[used], masks[:, used]
         index = torch.arange(len(cells))
-        terms = [
+        terms = [  # for sweep s, a row (weight, s, line, the two other coordinates) for each cell
             torch.column_stack([index, torch.full_like(index, s), cells.roll(-s, 1)])[masks[s]]
             for s in range(3)
         ]
@@ -323,10 +327,10 @@ class Square(nn.Module):
     def __init__(self, n_embd: int, side: int | None = None, product: str = "triple") -> None:
         super().__init__()
         _one_of("product", product, ("triple", "pairs"))
-        n = _side(side, n_embd, lambda n: 5 * n_embd * n + n * n, 1023)
+        n = _side(side, n_embd, lambda n: 5 * n_embd * n + n * n, most=1023)
         if side is not None and side % 2 == 0:
             raise ValueError(f"a square's side must be odd, not {side}")
-        self.side = n = n - 1 + n % 2
+        self.side = n = n if n % 2 else n - 1
         self.scale = 1.0 if product == "triple" else 3**-0.5
         i, j, k = _torus(n).T
         lines, index = [i, j, k, (i - j) % n], torch.arange(n * n)
@@ -565,7 +569,7 @@ FFNS: dict[str, Callable[..., nn.Module]] = {
 }
 
 
-# ----------------------------------------------------------------------------- the fast path
+# --------------------------------------------------------------------------- the fused sweep
 
 
 def _product(factors: Iterable[Tensor]) -> Tensor:
@@ -662,7 +666,8 @@ class _Polynomial(nn.Module):
         example[product] = torch.arange(len(terms))
         line, factors = line[example], factors[example]  # from here on, one row a product
 
-        # (line, product, factor). Padding may read any h, as its coefficient is zero.
+        # (line, product, factor). Padding may read any h, as its coefficient is zero. The factors
+        # lie innermost, or the compiler would vectorise over products instead of tokens.
         self.factors = nn.Buffer(_group(line, factors, lines, 0), persistent=False)
         self.lengths = line.bincount().tolist()
         slots = lines * max(self.lengths)
@@ -684,9 +689,8 @@ class _Polynomial(nn.Module):
             folded = _stored(self.fold(weight.flatten().to(tokens.dtype)))
             folded = folded.view(*self.factors.shape[:2], self.sweeps)  # (line, product, sweep)
             if torch.compiler.is_compiling():
-                y = _Fused.apply(
-                    tokens, folded, self.factors, self.bands, self.uses, self.use_bands
-                )
+                tables = self.factors, self.bands, self.uses, self.use_bands
+                y = _Fused.apply(tokens, folded, *tables)
             else:  # as many lines at a time as the cache holds, or as keep a GPU busy
                 rows = (2**18 if h.is_cpu else 2**26) // (1 + folded.size(1) * len(tokens))
                 y = _Banded.apply(tokens, folded, self.factors, _bands(self.lengths, max(rows, 1)))
@@ -718,7 +722,7 @@ class _Fused(torch.autograd.Function):
     """For torch.compile, which keeps the products in registers and never stores them.
 
     Sums that share their indices become one loop. With a single sweep there is one sum, so the
-    tokens are cut into four parts to share the cost of each look-up.
+    tokens are cut into two parts to share the cost of each look-up.
     """
 
     @staticmethod
@@ -731,7 +735,7 @@ class _Fused(torch.autograd.Function):
         uses: Tensor,
         use_bands: _Bands,
     ) -> Tensor:
-        ctx.bands, ctx.use_bands, ctx.parts = bands, use_bands, 4 if folded.size(2) == 1 else 1
+        ctx.bands, ctx.use_bands, ctx.parts = bands, use_bands, 2 if folded.size(2) == 1 else 1
         blocks = _to_blocks(h, ctx.parts)
         ctx.save_for_backward(blocks, folded, factors, uses)
         y = [

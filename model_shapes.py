@@ -1,8 +1,8 @@
 """A plain GPT whose feed-forward weights have a shape: triangle, cube, tetrahedron or hexagon.
 
 The layers are those of sections 4 and 5 of Simon Strandgaard's "Can square matrices be replaced
-by n-gons?" (github.com/neoneye/vibe-coding-lab). The file reads: layers, the fast path that the
-triangle and the tetrahedron share, then the transformer. It needs only torch.
+by n-gons?" (github.com/neoneye/vibe-coding-lab). The file reads: layers, their fast paths
+(which you can skip), then the transformer. It needs only torch.
 
     model = GPT(GPTConfig(vocab_size=65, block_size=64, ffn={"kind": "triangle", "layout": "wrap"}))
     layer = FFNS["cube"](384)  # (..., 384) -> (..., 384), with as many weights as a 4x MLP
@@ -220,13 +220,8 @@ class Cube(nn.Module):
         self.side = _side(side, n_embd, 3, lambda n: n**3)
         self.proj_in = nn.Linear(n_embd, self.side, bias=False)
         self.weight = nn.Parameter(torch.empty(self.side, self.side, self.side))
+        self.sweep = _CubeSweeps(self.side)
         self.proj_out = nn.Linear(3 * self.side, n_embd, bias=False)
-        n, pairs = self.side, math.comb(self.side + 1, 2)
-        j, k = torch.triu_indices(n, n)
-        self.left, self.right = (_Gather(f, torch.arange(pairs), n, pairs) for f in (j, k))
-        pair = torch.empty(n, n, dtype=torch.long)
-        pair[j, k] = pair[k, j] = torch.arange(pairs)
-        self.fold = _Gather(torch.arange(n * n), pair.flatten(), n * n, pairs)
         self.multiplications = 6 * self.side**3
         self.reset_parameters()
 
@@ -234,18 +229,13 @@ class Cube(nn.Module):
         nn.init.normal_(self.weight, std=self.side**-1.5)
 
     def forward(self, x: Tensor) -> Tensor:
-        # Every output reads every pair h[j] h[k], so all three sweeps are one matrix multiply.
-        # Folding the weights of (k, j) onto those of (j, k) halves it.
-        slices = torch.cat([self.weight.movedim(axis, 2) for axis in range(3)], 2)  # (n, n, 3n)
-        folded = self.fold(slices.flatten(0, 1))  # (pair, 3n)
-
-        def sweep(h: Tensor, folded: Tensor) -> Tensor:
-            return (self.left(h) * self.right(h)).T @ folded
-
-        h = _stored(self.proj_in(x).reshape(-1, self.side).T)  # (n, token)
-        y = checkpoint(sweep, h, folded, use_reentrant=False)  # cheaper to redo pairs than keep
-        y = y.view(*x.shape[:-1], 3 * self.side)
-        return self.proj_out(y)
+        h, W = self.proj_in(x), self.weight.flatten(0, 1)  # W: (i and j, k)
+        if h.numel() > 64 * self.side:  # enough tokens to repay rearranging the weights
+            return self.proj_out(self.sweep(h, self.weight))
+        hi, hj = h[..., :, None], h[..., None, :]
+        Wh = F.linear(h, W).unflatten(-1, (self.side, self.side))  # (..., i, j), summed over k
+        y = [(Wh * hj).sum(-1), (Wh * hi).sum(-2), (hi * hj).flatten(-2) @ W]
+        return self.proj_out(torch.cat(y, -1))
 
 
 # ------------------------------------------------------------------------------- the hexagon
@@ -262,37 +252,6 @@ def _hexagon_size(radius: int) -> int:
     return 3 * radius * (radius + 1) + 1
 
 
-def _spectrum(x: Tensor, places: Tensor, length: int) -> Tensor:
-    circle = x.new_zeros(*x.shape[:-1], length).scatter_(-1, places.expand_as(x), x)
-    return torch.fft.rfft(circle)
-
-
-def _cells(spectrum: Tensor, places: Tensor, length: int) -> Tensor:
-    return torch.fft.irfft(spectrum, length).gather(-1, places.expand(*spectrum.shape[:-1], -1))
-
-
-class _Convolve(torch.autograd.Function):
-    """Cyclic convolution of a and b, given at some places on a circle and read out at others.
-
-    Its gradients are correlations. Written out they take half the FFT work of autograd's own.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, a: Tensor, b: Tensor, given: Tensor, read: Tensor, length: int) -> Tensor:
-        A, B = _spectrum(a, given, length), _spectrum(b, given, length)
-        ctx.save_for_backward(A, B, given, read)
-        ctx.length = length
-        return _cells(A * B, read, length)
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None, None]:
-        A, B, given, read = ctx.saved_tensors
-        G = _spectrum(grad, read, ctx.length)
-        d_a, d_b = (_cells(G * other.conj(), given, ctx.length) for other in (B, A))
-        return d_a, d_b, None, None, None
-
-
 class HexConv(nn.Module):
     """Two hexagons of features, multiplied as polynomials: y = C (Ax conv Bx).
 
@@ -305,7 +264,7 @@ class HexConv(nn.Module):
     With wrap=True the hexagon tiles a torus, the result keeps its radius, and all cells are alike.
     Each output is scaled by (products collected) ** -fan_in_power. In training, a share
     ring_dropout of the tokens loses every ring beyond one drawn at random (our form of the page's
-    proposal), which teaches the layer to do without its outer rings.
+    proposal), so that the layer may learn to do without its outer rings.
     """
 
     def __init__(
@@ -377,7 +336,65 @@ FFNS: dict[str, Callable[..., nn.Module]] = {
 }
 
 
-# ----------------------------------------------------------------------------- the fast path
+# ------------------------------------------------------- fast paths: the cube and the hexagon
+
+
+class _CubeSweeps(nn.Module):
+    """Every output reads every pair h[j] h[k], so all three sweeps are one matrix multiply.
+
+    Folding the weights of (k, j) onto those of (j, k) halves it.
+    """
+
+    def __init__(self, n: int) -> None:
+        super().__init__()
+        j, k = torch.triu_indices(n, n)
+        pairs, pair_of = torch.arange(len(j)), torch.empty(n, n, dtype=torch.long)
+        pair_of[j, k] = pair_of[k, j] = pairs
+        self.left, self.right = _Gather(j, pairs, n, len(pairs)), _Gather(k, pairs, n, len(pairs))
+        self.fold = _Gather(torch.arange(n * n), pair_of.flatten(), n * n, len(pairs))
+
+    def multiply(self, h: Tensor, folded: Tensor) -> Tensor:
+        return (self.left(h) * self.right(h)).T @ folded  # (token, pair) @ (pair, 3n)
+
+    def forward(self, h: Tensor, weight: Tensor) -> Tensor:
+        slices = torch.cat([weight.movedim(axis, 2) for axis in range(3)], 2)  # (n, n, 3n)
+        inputs = _stored(h.reshape(-1, len(weight)).T), self.fold(slices.flatten(0, 1))
+        y = checkpoint(self.multiply, *inputs, use_reentrant=False)  # redo the pairs, not keep them
+        return y.view(*h.shape[:-1], y.size(1))
+
+
+def _spectrum(x: Tensor, places: Tensor, length: int) -> Tensor:
+    circle = x.new_zeros(*x.shape[:-1], length).scatter_(-1, places.expand_as(x), x)
+    return torch.fft.rfft(circle)
+
+
+def _cells(spectrum: Tensor, places: Tensor, length: int) -> Tensor:
+    return torch.fft.irfft(spectrum, length).gather(-1, places.expand(*spectrum.shape[:-1], -1))
+
+
+class _Convolve(torch.autograd.Function):
+    """Cyclic convolution of a and b, given at some places on a circle and read out at others.
+
+    Its gradients are correlations. Written out they take real FFTs; autograd's take complex ones.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, a: Tensor, b: Tensor, given: Tensor, read: Tensor, length: int) -> Tensor:
+        A, B = _spectrum(a, given, length), _spectrum(b, given, length)
+        ctx.save_for_backward(A, B, given, read)
+        ctx.length = length
+        return _cells(A * B, read, length)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None, None]:
+        A, B, given, read = ctx.saved_tensors
+        G = _spectrum(grad, read, ctx.length)
+        d_a, d_b = (_cells(G * other.conj(), given, ctx.length) for other in (B, A))
+        return d_a, d_b, None, None, None
+
+
+# --------------------------------------------------------------------------- the fused sweep
 
 
 def _product(factors: Iterable[Tensor]) -> Tensor:
@@ -474,7 +491,8 @@ class _Polynomial(nn.Module):
         example[product] = torch.arange(len(terms))
         line, factors = line[example], factors[example]  # from here on, one row a product
 
-        # (line, product, factor). Padding may read any h, as its coefficient is zero.
+        # (line, product, factor). Padding may read any h, as its coefficient is zero. The factors
+        # lie innermost, or the compiler would vectorise over products instead of tokens.
         self.factors = nn.Buffer(_group(line, factors, lines, 0), persistent=False)
         self.lengths = line.bincount().tolist()
         slots = lines * max(self.lengths)
@@ -496,9 +514,8 @@ class _Polynomial(nn.Module):
             folded = _stored(self.fold(weight.flatten().to(tokens.dtype)))
             folded = folded.view(*self.factors.shape[:2], self.sweeps)  # (line, product, sweep)
             if torch.compiler.is_compiling():
-                y = _Fused.apply(
-                    tokens, folded, self.factors, self.bands, self.uses, self.use_bands
-                )
+                tables = self.factors, self.bands, self.uses, self.use_bands
+                y = _Fused.apply(tokens, folded, *tables)
             else:  # as many lines at a time as the cache holds, or as keep a GPU busy
                 rows = (2**18 if h.is_cpu else 2**26) // (1 + folded.size(1) * len(tokens))
                 y = _Banded.apply(tokens, folded, self.factors, _bands(self.lengths, max(rows, 1)))
@@ -530,7 +547,7 @@ class _Fused(torch.autograd.Function):
     """For torch.compile, which keeps the products in registers and never stores them.
 
     Sums that share their indices become one loop. With a single sweep there is one sum, so the
-    tokens are cut into four parts to share the cost of each look-up.
+    tokens are cut into two parts to share the cost of each look-up.
     """
 
     @staticmethod
@@ -543,7 +560,7 @@ class _Fused(torch.autograd.Function):
         uses: Tensor,
         use_bands: _Bands,
     ) -> Tensor:
-        ctx.bands, ctx.use_bands, ctx.parts = bands, use_bands, 4 if folded.size(2) == 1 else 1
+        ctx.bands, ctx.use_bands, ctx.parts = bands, use_bands, 2 if folded.size(2) == 1 else 1
         blocks = _to_blocks(h, ctx.parts)
         ctx.save_for_backward(blocks, folded, factors, uses)
         y = [

@@ -14,7 +14,7 @@ def rows(capsys):
 @pytest.mark.parametrize("shape", ["open", "wrap", "square", "cube", "tetrahedron"])
 def test_both_sides_of_a_race_do_the_same_sums(shape):
     torch.manual_seed(0)
-    layer, cells = bench._bare_sweep(shape, 5)
+    layer, cells = bench._bare_sweep(shape, 5, torch.device("cpu"))
     h = torch.randn(3, 5)
     torch.testing.assert_close(layer(h), bench._gather_sweeps(h, layer.weight, cells))
 

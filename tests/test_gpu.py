@@ -31,7 +31,7 @@ def test_gpu_matches_cpu(file, kind, compiled):
     model = file.GPT(file.GPTConfig(11, 16, n_layer=2, ffn=kind, **shape))
     on_gpu = copy.deepcopy(model).cuda()
     run = torch.compile(on_gpu, fullgraph=True, dynamic=False) if compiled else on_gpu
-    idx = torch.randint(11, (3, 13))
+    idx = torch.randint(11, (7, 13))
     for step, dtype, tolerance in [(0, None, 1e-4), (1, None, 1e-4), (None, torch.bfloat16, 0.1)]:
         model.set_step(step)
         on_gpu.set_step(step)

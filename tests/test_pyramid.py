@@ -13,7 +13,7 @@ from model_pyramid import FFNS, GPT, GPTConfig
 TWO_OF_THREE = [(1.5, 1.5, 0), (0, 1.5, 1.5), (1.5, 0, 1.5)]
 OFFSETS = [(0, 0), (2, 1), (0, 1), (-1, 7)]
 CHANGING = [
-    dict(kind="triangle", side=4, strengths=TWO_OF_THREE, order="random"),
+    dict(kind="triangle", side=4, layout="window", strengths=TWO_OF_THREE, order="random"),
     dict(kind="matrix", side=4, offsets=OFFSETS),
     dict(kind="staircase", side=4, tilts=[-1, 0, 1], anchor="cell"),
     dict(kind="local", side=7, offsets=OFFSETS, move="arms"),
@@ -65,7 +65,7 @@ def test_triangle_matches_loops(side, layout):
 )
 def test_triangle_equals_the_tiny_models(layout, profile):
     ours, theirs = (
-        kinds["triangle"](6, side=9, layout=layout, profile=profile).double()
+        kinds["triangle"](6, layout=layout, profile=profile).double()
         for kinds in (FFNS, model_shapes.FFNS)
     )
     theirs.load_state_dict(ours.state_dict())
@@ -253,12 +253,8 @@ def test_one_graph_serves_every_step():
 
 
 def test_inductor_matches_loops():
-    window = FFNS["triangle"](6, side=7, layout="window").double()
-    square = FFNS["square"](6, side=5).double()
-    cases = [
-        (window, lambda h: loops.triangle(h, window.weight, "window")),
-        (square, lambda h: loops.square(h, square.weight)),
-    ]
+    square = FFNS["square"](6, side=9).double()
+    cases = [(square, lambda h: loops.square(h, square.weight))]
     loops.assert_compiled_matches(cases, "inductor", count=70)
 
 

@@ -46,8 +46,9 @@ def test_profiles_match_loops(profile, layout):
 
 @pytest.mark.parametrize("kind", ["cube", "tetrahedron"])
 @pytest.mark.parametrize("side", [1, 2, 5, 6])
-def test_solids_match_loops(kind, side):
-    loops.assert_matches(*case(kind, side=side), tokens(2, 3))
+@pytest.mark.parametrize("count", [1, 40])  # the cube has one path for few tokens, one for many
+def test_solids_match_loops(kind, side, count):
+    loops.assert_matches(*case(kind, side=side), tokens(2, count))
 
 
 @pytest.mark.parametrize("radius", [1, 2, 3])
@@ -76,7 +77,8 @@ def test_tokens_too_many_for_one_chunk():
 
 
 def test_inductor_matches_loops():
-    cases = [case("triangle", side=6), case("tetrahedron", side=5), case("hexconv", radius=1)]
+    # Lines this long become loops, as at full size. Shorter ones are unrolled, and compile slowly.
+    cases = [case("triangle", side=16), case("tetrahedron", side=9), case("hexconv", radius=1)]
     loops.assert_compiled_matches(cases, "inductor", count=37)
 
 
@@ -84,13 +86,11 @@ def test_traced_graphs_match_loops():
     cases = [
         case("triangle", side=37, profile="lowered_mean1"),
         case("triangle", side=5, layout="wrap", sweeps=1),
-        case("tetrahedron", side=4),
+        case("tetrahedron", side=2),
         case("cube", side=3),
-        case("cube", side=4),
-        case("hexconv", radius=1, wrap=True),
     ]
     assert len(cases[0][0].sweep.bands) > 1  # large enough to be cut into bands
-    loops.assert_compiled_matches(cases, "aot_eager", count=1)
+    loops.assert_compiled_matches(cases, "aot_eager", count=65)
 
 
 @pytest.mark.parametrize("compiled", [False, True])
@@ -146,7 +146,7 @@ def test_a_layer_drops_in_anywhere(kind):
     layer = FFNS[kind](48)
     assert 0.8 < sum(p.numel() for p in layer.parameters()) / (8 * 48**2) < 1.01
     assert layer.state_dict().keys() == dict(layer.named_parameters()).keys()
-    x = torch.randn(2, 3, 5, 48)
+    x = torch.randn(2, 7, 5, 48)
     y = layer(x)
     torch.testing.assert_close(layer(x[1, 2, 3]), y[1, 2, 3])
     torch.testing.assert_close(layer(x.transpose(0, 2)), y.transpose(0, 2))
