@@ -8,17 +8,20 @@ result.json    how the run ended
 
 import hashlib
 import inspect
+import io
 import json
 import os
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, fields
+from functools import cache
 from itertools import count
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import torch
+from torch import Tensor, nn
 
 from configurator import Config, model_file
 from hardware import choose_device
@@ -37,14 +40,36 @@ def build_model(config: Config, vocab_size: int) -> Model:
     shared = {
         key.name: run_keys[key.name] for key in fields(file.GPTConfig) if key.name in run_keys
     }
-    torch.manual_seed(config.seed)  # for a user's layer that has no reset_parameters
-    model = file.GPT(file.GPTConfig(**shared | config.model_args))
+    torch.manual_seed(config.seed)  # for what is not seeded by name below
+    with _watching_ffns() as customised:
+        model = file.GPT(file.GPTConfig(**shared | config.model_args))
     # Children go first, so that a layer's own reset_parameters can overrule theirs.
     for name, module in reversed(list(model.named_modules())):
-        if hasattr(module, "reset_parameters"):
+        if hasattr(module, "reset_parameters") and module not in customised:
             torch.manual_seed(zlib.crc32(f"{config.seed} {name}".encode()))
             module.reset_parameters()
     return model
+
+
+@contextmanager
+def _watching_ffns() -> Iterator[set[nn.Module]]:
+    """Collect the parts to which an FFN's __init__ gives starting values of its own choice.
+
+    A user's layer may zero its proj_out, say. Seeding that again would silently undo the idea.
+    """
+    as_built: dict[nn.Module, list[Tensor]] = {}
+    customised: set[nn.Module] = set()
+
+    def on_assignment(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+        for part in child.modules() if child is not None else []:
+            now = [p.detach() for p in part.parameters(recurse=False)]
+            if part not in as_built:
+                as_built[part] = [p.clone() for p in now]
+            elif name == "ffn" and not all(map(torch.equal, now, as_built[part])):
+                customised.add(part)
+
+    with nn.modules.module.register_module_module_registration_hook(on_assignment):
+        yield customised
 
 
 def full_config(config: Config, model: Model) -> dict[str, Any]:
@@ -60,9 +85,18 @@ def run_identity(config: Config, data_fingerprint: str) -> str:
     places = ("dataset", "encoding", "data_dir", "out_dir", "init_from", "plot")
     settings = {key: value for key, value in asdict(config).items() if key not in places}
     settings["device"] = choose_device(config.device).type  # one GPU is as good as the next
-    source = Path(inspect.getfile(model_file(config.model))).read_text(encoding="utf-8")
-    content = json.dumps([settings, data_fingerprint, source], sort_keys=True)
-    return hashlib.sha256(content.encode()).hexdigest()[:16]
+    return _digest(
+        json.dumps([settings, data_fingerprint, model_hash(config.model)], sort_keys=True)
+    )
+
+
+@cache  # of the file as this process first saw it, which is what it runs
+def model_hash(name: str) -> str:
+    return _digest(Path(inspect.getfile(model_file(name))).read_text(encoding="utf-8"))
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 def load_model(
@@ -100,13 +134,17 @@ def write_atomically(path: Path) -> Iterator[BinaryIO]:
 
 
 def save_checkpoint(path: Path, **contents: Any) -> None:
+    buffer = io.BytesIO()  # written by us, so that a full disk is reported as one
+    torch.save({"format": _FORMAT, **contents}, buffer)
     with write_atomically(path) as file:
-        torch.save({"format": _FORMAT, **contents}, file)
+        file.write(buffer.getbuffer())
 
 
 def load_checkpoint(path: str | Path) -> dict[str, Any]:
     """A checkpoint file, or a run folder's best one. Only plain data is read; no code runs."""
-    path = Path(path)
+    path = Path(os.path.expanduser(path))
+    if (path / "study.json").exists() and not (path / "ckpt.pt").exists():
+        raise ValueError(f"{path} holds a study; name one of the run folders inside it")
     if path.is_dir():  # a run stopped before its first evaluation has only the latest
         path /= "best.pt" if (path / "best.pt").exists() else "ckpt.pt"
     if not path.exists():

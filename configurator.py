@@ -7,6 +7,8 @@ import inspect
 import io
 import json
 import math
+import os
+import re
 import runpy
 import sys
 import typing
@@ -52,6 +54,8 @@ class Config:
     model_args: dict[str, Any] = field(default_factory=dict)  # every other key: for GPTConfig
 
     def __post_init__(self) -> None:
+        for key in ("dataset", "data_dir", "out_dir"):  # a shell leaves the ~ in --key=~/x alone
+            setattr(self, key, os.path.expanduser(getattr(self, key)))
         for key, value in vars(self).items():
             if isinstance(value, int | float) and not 0 <= value < math.inf:
                 raise ValueError(f"{key} must be finite and not negative, not {value}")
@@ -83,12 +87,7 @@ def load_config(
     if arm is not None and arm not in arms:
         raise ValueError(f"no arm {arm!r} in {path}; it has {', '.join(arms) or 'none'}")
     settings = {key: value for key, value in settings.items() if key not in STUDY_KEYS}
-    for later in (arms.get(arm, {}), overrides or {}):
-        model = settings.get("model", Config.model)
-        if later.get("model", model) != model:  # what only the old model understands goes with it
-            gone = _model_keys(model).keys() - _model_keys(later["model"]).keys() | {"ffn"}
-            settings = {key: value for key, value in settings.items() if key not in gone}
-        settings |= later
+    settings = _overlay(settings, arms.get(arm, {}) | (overrides or {}))
 
     training_keys = _training_keys()
     keys = training_keys | _model_keys(settings.get("model", Config.model))
@@ -110,11 +109,20 @@ def load_config(
     return config
 
 
+def _overlay(earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
+    """Later wins. If it names another model, what only the old one understands is dropped."""
+    old = earlier.get("model", Config.model)
+    if later.get("model", old) != old:
+        dropped = {"ffn", *(_model_keys(old).keys() - _model_keys(later["model"]).keys())}
+        earlier = {key: value for key, value in earlier.items() if key not in dropped}
+    return earlier | later
+
+
 def read_config_file(path: str | Path, _children: tuple[Path, ...] = ()) -> dict[str, Any]:
     """Run a config and return its assignments, on top of those of its `base`, if it names one."""
     # The configs that come with nanopoly are found from any folder.
     folder = _children[-1].parent if _children else Path()
-    places = [folder / path, _HERE / path, _HERE / "config" / path]
+    places = [folder / os.path.expanduser(path), _HERE / path, _HERE / "config" / path]
     file = next((place.resolve() for place in places if place.is_file()), None)
     if file is None:
         raise ValueError(f"no config file {path}; the built-in ones are in {_HERE / 'config'}")
@@ -124,6 +132,8 @@ def read_config_file(path: str | Path, _children: tuple[Path, ...] = ()) -> dict
         names = runpy.run_path(str(file))
     except Exception as error:  # it is the user's own code, so anything can go wrong in it
         raise ValueError(f"cannot run {path}: {type(error).__name__}: {error}") from error
+    if callable(names.get("ffn")):
+        raise ValueError("ffn names a kind; add your class to FFNS in the model file, and name it")
     settings = {
         name: convert(name, value, STUDY_KEYS[name]) if name in STUDY_KEYS else value
         for name, value in names.items()
@@ -133,7 +143,7 @@ def read_config_file(path: str | Path, _children: tuple[Path, ...] = ()) -> dict
         raise ValueError(f"arms in {path} must map each name to a dict of overrides")
     if "base" in settings:
         base = convert("base", settings.pop("base"), str)
-        settings = read_config_file(base, (*_children, file)) | settings
+        settings = _overlay(read_config_file(base, (*_children, file)), settings)
     return settings
 
 
@@ -192,7 +202,7 @@ def _parse(text: str) -> Any:
     for parser in (json.loads, ast.literal_eval):
         try:
             return parser(word)
-        except (ValueError, SyntaxError):
+        except (ValueError, SyntaxError, TypeError):
             continue
     return None if text.lower() == "none" else text
 
@@ -202,17 +212,18 @@ def parse_flags(argv: list[str], usage: str | None) -> tuple[str | None, dict[st
     path, flags, waiting = None, dict[str, Any](), None
     for word in argv:
         if word in ("-h", "--help"):
-            lines = inspect.getsource(Config).split("\n\n")[0].splitlines()[2:-1]
+            # Config's fields and their comments are the help, so the two cannot drift apart.
+            lines = inspect.getsource(Config).partition("    model_args")[0].splitlines()[2:]
             print(usage, "Training keys:", *lines, sep="\n")
             print("Model keys: each field of GPTConfig in model_NAME.py, such as ffn and n_layer.")
             sys.exit(0)
         if word.startswith("--"):
             key, equals, value = word[2:].partition("=")
             flags[key], waiting = (value, None) if equals else (True, key)
-        elif waiting:
+        elif waiting and (path or not word.endswith(".py")):
             flags[waiting], waiting = word, None
         elif path is None:
-            path = word
+            path, waiting = word, None
         else:
             raise ValueError(f"unexpected {word!r}; give one config file, then --key=value flags")
     return path, flags
@@ -226,5 +237,11 @@ def run_command(main: Callable[[list[str]], None]) -> None:
         main(sys.argv[1:])
     except (ValueError, OSError, FloatingPointError) as error:
         sys.exit(f"error: {error}")
+    except (MemoryError, RuntimeError) as error:  # torch runs out of memory with a RuntimeError
+        if isinstance(error, RuntimeError) and not re.search(
+            "(out of|allocate) memory", str(error)
+        ):
+            raise
+        sys.exit("error: out of memory; use a smaller --batch_size, --block_size or model")
     except KeyboardInterrupt:
         sys.exit(130)

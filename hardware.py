@@ -37,6 +37,8 @@ def why_not_compile(config: Config, device: torch.device, n_parameters: int) -> 
         return "nanopoly does not compile on MPS or Windows"
     if device.type == "cuda" and not importlib.util.find_spec("triton"):
         return "Triton is not installed"
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) < (7, 0):
+        return "this GPU is too old for Triton"
     if not shutil.which(os.environ.get("CXX", "g++")):
         return "no C++ compiler was found"
     if not (Path(sysconfig.get_path("include")) / "Python.h").exists():

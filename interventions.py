@@ -14,7 +14,7 @@ from checkpoint import Model
 from evaluate import score
 from prepare import Dataset
 
-Change = Callable[[Tensor], Tensor]
+_Change = Callable[[Tensor], Tensor]
 
 
 @dataclass
@@ -45,8 +45,8 @@ class Subject:
     def rise(
         self,
         values: Mapping[Tensor, Tensor] | None = None,
-        inputs: Mapping[nn.Module, Change] | None = None,
-        outputs: Mapping[nn.Module, Change] | None = None,
+        inputs: Mapping[nn.Module, _Change] | None = None,
+        outputs: Mapping[nn.Module, _Change] | None = None,
     ) -> float:
         """How far the loss rises with new values in some tensors, and with some modules' inputs
         or outputs changed. The model is put back afterwards."""
@@ -74,15 +74,15 @@ class Subject:
         return [total / (len(self.tokens) - 1) for total in totals]
 
 
-def _on_input(change: Change, module: nn.Module, args: tuple[Tensor]) -> Tensor:
+def _on_input(change: _Change, module: nn.Module, args: tuple[Tensor]) -> Tensor:
     return change(args[0])
 
 
-def _on_output(change: Change, module: nn.Module, args: tuple[Tensor], output: Tensor) -> Tensor:
+def _on_output(change: _Change, module: nn.Module, args: tuple[Tensor], output: Tensor) -> Tensor:
     return change(output)
 
 
-def zeroing(features: Tensor | slice) -> Change:
+def zeroing(features: Tensor | slice) -> _Change:
     """Switch off these entries of the last axis."""
 
     def change(x: Tensor) -> Tensor:

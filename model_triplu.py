@@ -49,6 +49,12 @@ def _hidden_size(hidden: int | None, n_embd: int, streams: int) -> int:
     return hidden
 
 
+def _switch(name: str, value: bool) -> bool:
+    if value not in (True, False):  # the text "false" would count as true
+        raise ValueError(f"{name} must be True or False, not {value!r}")
+    return value
+
+
 def _scale(alpha: float | None, n_embd: int, degree: int) -> float:
     """The α asked for, or (our rule) the one that starts a product as large as a GELU's output.
 
@@ -85,11 +91,12 @@ class Product(nn.Module):
         if not isinstance(degree, int) or degree < 2:
             raise ValueError(f"degree must be a whole number from 2 up, not {degree!r}")
         hidden = _hidden_size(hidden, n_embd, streams=degree)
-        self.degree, self.norm = degree, norm
+        self.degree, self.norm = degree, _switch("norm", norm)
         self.proj_in = _Linear(n_embd, degree * hidden)  # every stream in one matrix multiply
         self.proj_out = _Linear(hidden, n_embd)
         self.start = 1.0 if norm and alpha is None else _scale(alpha, n_embd, degree)
-        self.alpha = nn.Parameter(torch.tensor(self.start)) if learn_alpha else self.start
+        learned = _switch("learn_alpha", learn_alpha)
+        self.alpha = nn.Parameter(torch.tensor(self.start)) if learned else self.start
         self.multiplications = (degree - 1) * hidden
 
     def forward(self, x: Tensor) -> Tensor:
@@ -255,8 +262,8 @@ class GPTConfig:
             )
         if isinstance(self.ffn, list) and len(self.ffn) != self.n_layer:
             raise ValueError(f"ffn lists {len(self.ffn)} layers, but n_layer is {self.n_layer}")
-        if self.out_std < 0:
-            raise ValueError(f"out_std cannot be negative: {self.out_std}")
+        if not (0 <= self.dropout <= 1 and self.out_std >= 0):
+            raise ValueError("dropout must be from 0 to 1, and out_std cannot be negative")
 
 
 def _rotate(x: Tensor) -> Tensor:
@@ -294,7 +301,8 @@ class _Attention(nn.Module):
         return self.proj_out(y)
 
 
-def _build_ffn(n_embd: int, kind: str | None = None, **options: Any) -> nn.Module:
+def _build_ffn(n_embd: int, options: dict[str, Any]) -> nn.Module:
+    kind = options.pop("kind", None)
     if not isinstance(kind, str) or kind not in FFNS:
         raise ValueError(f"unknown ffn kind {kind!r}; choose from {', '.join(FFNS)}")
     known = list(inspect.signature(FFNS[kind]).parameters)[1:]
@@ -312,10 +320,10 @@ class _Block(nn.Module):
         self.ffn, self.gain = None, None
         if ffn is not None:
             options: dict[str, Any] = dict(ffn) if isinstance(ffn, dict) else {"kind": ffn}
-            if options.pop("rezero", False):
+            if _switch("rezero", options.pop("rezero", False)):
                 self.gain = nn.Parameter(torch.zeros(()))
             self.ffn_norm = nn.LayerNorm(config.n_embd, bias=False)
-            self.ffn = _build_ffn(config.n_embd, **options)
+            self.ffn = _build_ffn(config.n_embd, options)
 
     def forward(self, x: Tensor) -> Tensor:
         x = x + self.dropout(self.attn(self.attn_norm(x)))
@@ -343,7 +351,7 @@ class GPT(nn.Module):
         if config.tie_weights:
             self.head.weight = self.tokens.weight
         for name, module in self.named_modules():
-            if name.endswith("proj_out") and isinstance(module, _Linear):
+            if name.endswith("proj_out") and isinstance(module, _Linear) and config.out_std != _STD:
                 module.std = config.out_std
                 module.reset_parameters()
 

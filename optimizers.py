@@ -25,7 +25,7 @@ def learning_rate_at(step: int, config: Config) -> float:
     return _ease(peak, floor, (step - warmup) / (config.max_iters - warmup))
 
 
-def beta1_at(step: int, config: Config) -> float:
+def _beta1_at(step: int, config: Config) -> float:
     """Adam's momentum. PyTorch's one-cycle schedule moves it against the rate, so ours does."""
     if config.schedule != "one_cycle":
         return config.beta1
@@ -82,7 +82,7 @@ def set_hyperparameters(optimizers: list[torch.optim.Optimizer], step: int, conf
         for group in optimizer.param_groups:
             group["lr"] = learning_rate_at(step, config)
             group["weight_decay"] = config.weight_decay if group["decay"] else 0.0
-            group["betas"] = beta1_at(step, config), config.beta2
+            group["betas"] = _beta1_at(step, config), config.beta2
 
 
 class Muon(torch.optim.Optimizer):

@@ -9,6 +9,7 @@ The text streams through in chunks, and the folder is filled only once everythin
 import argparse
 import hashlib
 import json
+import os
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -158,7 +159,7 @@ def load_dataset(
     dataset: str | Path, data_dir: str | Path = "data", encoding: str = "utf-8-sig"
 ) -> Dataset:
     """Open a recipe's name, a prepared folder or a text file, preparing it first if need be."""
-    folder = Path(dataset)
+    folder = _path(str(dataset))
     if dataset in RECIPES:
         folder = Path(data_dir) / dataset
     elif folder.is_file():  # named by its content, so an edited file is never served stale
@@ -177,7 +178,7 @@ def load_dataset(
                 splits = recipe_splits(str(dataset), Path(data_dir) / "downloads")
                 prepare(splits, folder, RECIPES[str(dataset)].tokenizer)
             elif missing:
-                prepare({"train": read_text([dataset], encoding)}, folder)
+                prepare({"train": read_text([_path(str(dataset))], encoding)}, folder)
     return _open_folder(folder)
 
 
@@ -213,28 +214,40 @@ def _describe(data: Dataset) -> str:
     return "\n".join(lines)
 
 
+def _path(text: str) -> Path:
+    return Path(os.path.expanduser(text))  # a shell leaves the ~ in --key=~/x alone
+
+
 def main(argv: list[str]) -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add = parser.add_argument
     add("recipe", nargs="?", choices=RECIPES, metavar="NAME", help=", ".join(RECIPES))
-    add("--source", nargs="+", default=[], help="local files in place of a recipe's downloads")
-    add("--input", nargs="+", help="text files, joined in this order")
-    add("--val", help="validation text (default: the last 10%% of the input)")
-    add("--heldout", help="text that is scored once, at the best checkpoint")
+    add(
+        "--source",
+        nargs="+",
+        type=_path,
+        default=[],
+        help="local files in place of a recipe's downloads",
+    )
+    add("--input", nargs="+", type=_path, help="text files, joined in this order")
+    add("--val", type=_path, help="validation text (default: the last 10%% of the input)")
+    add("--heldout", type=_path, help="text that is scored once, at the best checkpoint")
     add("--encoding", help="of those three (default: utf-8-sig)")
     add("--max_bytes", type=int, help="use only this prefix of the input")
     add("--max_eval_bytes", type=int, help="use only this prefix of --val and of --heldout")
     add("--tokenizer", choices=["char", "bpe"], help="default: the recipe's, or char")
     add("--vocab_size", type=int, help="for bpe (default: 512)")
-    add("--out_dir", type=Path, help="default for a recipe: data/NAME")
+    add("--out_dir", type=_path, help="default for a recipe: data/NAME")
     args = parser.parse_args(argv)
 
     file_flags = ("input", "val", "heldout", "encoding", "max_bytes", "max_eval_bytes")
     if args.recipe:
         if stray := [flag for flag in file_flags if getattr(args, flag) is not None]:
             raise ValueError(f"--{stray[0]} does not apply to a recipe; its files go in --source")
+        if not args.out_dir and (args.tokenizer or args.vocab_size):
+            raise ValueError(f"configs expect data/{args.recipe}'s usual tokens; give an --out_dir")
         out_dir = args.out_dir or Path("data") / args.recipe
         tokenizer = args.tokenizer or RECIPES[args.recipe].tokenizer
         splits = recipe_splits(args.recipe, out_dir.parent / "downloads", args.source)

@@ -21,11 +21,11 @@ from quantize import round_to_grid, round_with_best_clip
 from sample import generate
 from tables import plus_minus
 
-Rows = Iterator[tuple[str, str]]
+_Rows = Iterator[tuple[str, str]]
 _DRAWS = 3  # whatever is random is the mean of this many tries
 
 
-def _pmi(subject: Subject, options: Namespace) -> Rows:
+def _pmi(subject: Subject, options: Namespace) -> _Rows:
     """Nats by the PMI of (previous token, token), with 95% intervals over the text, not seeds."""
     first, block_size = options.first, subject.model.config.block_size
     if first.data.fingerprint != subject.data.fingerprint:
@@ -34,7 +34,10 @@ def _pmi(subject: Subject, options: Namespace) -> Rows:
     losses, bins = token_losses(subject.model, tokens, block_size), table.bins(tokens)
     windows = np.arange(len(losses)) // block_size
     edges = [f"{edge:.2f}" for edge in (-np.inf, *table.edges, np.inf)]
-    slices = {f"PMI {edges[n]} to {edges[n + 1]}": bins == n for n in range(len(edges) - 1)}
+    slices = {
+        f"bin {n + 1}, PMI {low} to {high}": bins == n
+        for n, (low, high) in enumerate(itertools.pairwise(edges))
+    }
     slices |= {"unseen pairs": bins < 0, "all": np.full(len(bins), True)}
     if subject is not first:
         gaps = losses - token_losses(first.model, tokens, first.model.config.block_size)
@@ -48,7 +51,7 @@ def _pmi(subject: Subject, options: Namespace) -> Rows:
         yield f"{name}: {chosen.sum():,} tokens", cell
 
 
-def _round(subject: Subject, options: Namespace) -> Rows:
+def _round(subject: Subject, options: Namespace) -> _Rows:
     """The rise in bits per character when weights or activations are rounded after training."""
     every = list(weights(subject.model).values())
     ffns = subject.ffns(options.blocks).values()
@@ -116,7 +119,7 @@ def _by_weight(ffn: Any, places: Tensor) -> Tensor | None:
     return by_cell.repeat_interleave(len(weight) // len(by_cell), dim=0)
 
 
-def _noise(subject: Subject, options: Namespace) -> Rows:
+def _noise(subject: Subject, options: Namespace) -> _Rows:
     """The rise in bits per character under noise."""
 
     def noisy_weights() -> float:
@@ -142,7 +145,7 @@ def _noise(subject: Subject, options: Namespace) -> Rows:
         yield label, f"{mean(trial() for _ in range(_DRAWS)):+.4f}"
 
 
-def _ablate(subject: Subject, options: Namespace) -> Rows:
+def _ablate(subject: Subject, options: Namespace) -> _Rows:
     """The rise in bits per character with parts switched off, then how loud each FFN is."""
     ffns = subject.ffns(options.blocks)
     if not ffns:
@@ -166,7 +169,7 @@ def _ablate(subject: Subject, options: Namespace) -> Rows:
         yield f"FFN output / residual stream in block {n} (RMS)", f"{size:.4f}"
 
 
-def _trim(subject: Subject, options: Namespace) -> Rows:
+def _trim(subject: Subject, options: Namespace) -> _Rows:
     """The rise in bits per character with outputs dropped, then their size by ring or line."""
     ffns = subject.ffns(options.blocks).values()
     rings = {ffn: ffn.rings for ffn in ffns if hasattr(ffn, "rings")}
@@ -205,7 +208,7 @@ def _trim(subject: Subject, options: Namespace) -> Rows:
     yield from _sizes(subject, quarters, "lines in length quarter {}")
 
 
-def _sizes(subject: Subject, places: dict[Any, Tensor], label: str) -> Rows:
+def _sizes(subject: Subject, places: dict[Any, Tensor], label: str) -> _Rows:
     """The RMS of what proj_out reads, and of its weights, in each ring or class of lines."""
     if not places:
         return
@@ -219,7 +222,7 @@ def _sizes(subject: Subject, places: dict[Any, Tensor], label: str) -> Rows:
         yield label.format(place) + " (RMS)", cell
 
 
-def _states(subject: Subject, options: Namespace) -> Rows:
+def _states(subject: Subject, options: Namespace) -> _Rows:
     """The rise in bits per character in each state of training, and in states never seen."""
     ffns, stored = subject.ffns(options.blocks), subject.checkpoint["config"]
     specs = stored["model_args"]["ffn"]
@@ -237,7 +240,8 @@ def _states(subject: Subject, options: Namespace) -> Rows:
         yield f"trained state {k + 1}", f"{subject.rise(state):+.4f}"
 
     # Shift the layers that were trained with shifts; if none was, the first two, as the page does.
-    shifting = options.blocks and shifting or [n for n in shifting if n in changing] or shifting[:2]
+    if not options.blocks:
+        shifting = [n for n in shifting if n in changing] or shifting[:2]
     seen = [offset for n in shifting for offset in ffns[n].states.table.tolist()]
     unseen = [shift for shift in ([1, 0], [0, 1], [1, 1], [2, 2], [3, 1]) if shift not in seen]
     for x, y in unseen if shifting else []:
@@ -266,7 +270,7 @@ def _unseen_placements(pool: Tensor) -> Iterator[Tensor]:
                 yield image
 
 
-def _arithmetic(subject: Subject, options: Namespace) -> Rows:
+def _arithmetic(subject: Subject, options: Namespace) -> _Rows:
     """Exact answers by greedy decoding, on problems that the training split does not hold."""
     tokenizer, problem = subject.data.tokenizer, re.compile(r"^(\d+[+*]\d+=)(\d+)\n", re.MULTILINE)
     answers = dict(problem.findall(tokenizer.decode(subject.tokens)))
@@ -287,7 +291,7 @@ def _arithmetic(subject: Subject, options: Namespace) -> Rows:
             yield name, f"{mean(marks):.1%} ({sum(marks)} of {len(marks)})"
 
 
-PROBES: dict[str, Callable[[Subject, Namespace], Rows]] = {
+PROBES: dict[str, Callable[[Subject, Namespace], _Rows]] = {
     "pmi": _pmi,
     "round": _round,
     "noise": _noise,

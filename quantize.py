@@ -10,7 +10,9 @@ def quantize(weight: Tensor, bits: float) -> Tensor:
         return torch.where(weight < 0, -1.0, 1.0) * weight.abs().mean()
     if bits == 1.58:
         return _snap(weight, weight.abs().mean(), steps=1)
-    return round_to_grid(weight, bits, weight.abs().max())
+    # For bell-shaped weights the best clip is near 0.8 · bits · mean|w|. Stretching two bits out to
+    # the largest weight would round nearly all the others to zero.
+    return round_to_grid(weight, bits, weight.abs().max().minimum(0.8 * bits * weight.abs().mean()))
 
 
 def round_to_grid(x: Tensor, bits: float, clip: Tensor) -> Tensor:

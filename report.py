@@ -37,11 +37,13 @@ class Arm:
         return {run["seed"]: run["best"][loss_key(unit)] for run in finished}
 
     def differences(self, baseline: "Arm", unit: str) -> list[float]:
+        """Seed by seed. Empty if a run broke: survivors alone would flatter an unstable arm."""
         ours, theirs = self.best_losses(unit), baseline.best_losses(unit)
-        return [ours[seed] - theirs[seed] for seed in ours if seed in theirs]
+        whole = len(ours) == len(theirs) == len(self.runs)
+        return [ours[seed] - theirs[seed] for seed in ours] if whole else []
 
 
-def arms_by_rate(study: dict[str, Any]) -> dict[str, list[Arm]]:
+def _arms_by_rate(study: dict[str, Any]) -> dict[str, list[Arm]]:
     grouped: dict[str, dict[float, Arm]] = {}
     for run in study["runs"]:
         rates = grouped.setdefault(run["arm"], {})
@@ -56,16 +58,17 @@ def best_arms(study: dict[str, Any]) -> list[Arm]:
         losses = arm.best_losses(study["unit"]).values()
         return -len(losses), mean(losses) if losses else math.inf
 
-    return [min(arms, key=rank) for arms in arms_by_rate(study).values()]
+    return [min(arms, key=rank) for arms in _arms_by_rate(study).values()]
 
 
 def verdict(arm: Arm, baseline: Arm, unit: str) -> str:
-    # An interval from only the seeds that survived would flatter an unstable arm.
     for one, whose in [(arm, ""), (baseline, "the baseline ")]:
         if broken := [run["status"] for run in one.runs if run["status"] != "finished"]:
             return f"{whose}{broken[0]} in {len(broken)} of {len(one.runs)} seeds"
     if arm is baseline:
         return "baseline"
+    if arm.runs[0]["identity"] == baseline.runs[0]["identity"]:
+        return "same settings as the baseline"
     gap, margin = mean_and_margin(arm.differences(baseline, unit))
     if margin is None:
         return "one seed: noise unknown"
@@ -91,7 +94,7 @@ def format_study(study: dict[str, Any]) -> str:
             "For times, run with --solo and a new --out_dir."
         )
     if len(study["runs"]) > sum(len(arm.runs) for arm in arms):  # there was a sweep
-        rows = [_rate_row(arms_by_rate(study)[arm.name], arm, unit) for arm in arms]
+        rows = [_rate_row(_arms_by_rate(study)[arm.name], arm, unit) for arm in arms]
         parts += ["Mean best loss by rate. Above, each arm is at its own best.", format_table(rows)]
     return "\n\n".join(parts) + "\n"
 
@@ -153,5 +156,5 @@ def _rate_row(rates: list[Arm], best: Arm, unit: str) -> dict[str, str]:
         whole = len(losses) == len(arm.runs)
         row[f"{arm.learning_rate:g}"] = f"{mean(losses):.4f}" if whole else verdict(arm, arm, unit)
     tried = [arm.learning_rate for arm in rates]
-    edge = best.learning_rate in (min(tried), max(tried))
-    return row | {"best rate": f"{best.learning_rate:g}" + ", an end of the range" * edge}
+    warning = ", an end of the range" if best.learning_rate in (min(tried), max(tried)) else ""
+    return row | {"best rate": f"{best.learning_rate:g}{warning}"}

@@ -16,12 +16,14 @@ Study keys (the first five can also be set in the config):
     --solo                  one run at a time, so that the times count
 """
 
+import itertools
 import json
 import os
 import signal
 import subprocess
 import sys
 import time
+import zlib
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -41,7 +43,8 @@ from configurator import (
     read_config_file,
     run_command,
 )
-from hardware import choose_device
+from evaluate import capped
+from hardware import choose_device, why_not_compile
 from plots import plot_study
 from prepare import load_dataset
 from report import format_study
@@ -97,32 +100,52 @@ def _plan(
     path: str, arms: list[str | None], seeds: list[int], rates: list[float], flags: dict[str, Any]
 ) -> list[_Job]:
     """Every run of the study. Each arm is built here, so a mistake shows before any training."""
-    jobs, out_dir = [], Path(load_config(path, None, flags).out_dir)
-    for arm in arms:
-        config = load_config(path, arm, flags)
-        data = load_dataset(config.dataset, config.data_dir, config.encoding)
-        data.require_block(config.block_size)
-        model = ckpt.build_model(config, len(data.tokenizer.tokens))
-        rows = config.batch_size * config.gradient_accumulation_steps
-        facts = dict(
-            arm=Path(path).stem if arm is None else arm,
-            data=data.fingerprint,
-            parameters=sum(p.numel() for p in model.parameters()),
-            multiplications=multiplications_per_token(model),
-            tokens_per_step=rows * config.block_size,
-            max_iters=config.max_iters,
+    out_dir, jobs = Path(load_config(path, None, flags).out_dir), []
+    configs = {
+        Path(path).stem if arm is None else arm: load_config(path, arm, flags) for arm in arms
+    }
+    facts = {arm: _describe(config) for arm, config in configs.items()}
+    if len({arm["scored_text"] for arm in facts.values()}) > 1:
+        raise ValueError(
+            "the arms would be scored on different text; give them one validation text, "
+            "and --eval_tokens=0 if their tokenizers differ"
         )
-        for rate in rates or [config.learning_rate]:
-            for seed in seeds:
-                name = (
-                    quote(str(facts["arm"]), safe="") + f"-lr{rate}" * bool(rates) + f"-seed{seed}"
-                )
-                run = replace(config, seed=seed, learning_rate=rate, out_dir=str(out_dir / name))
-                identity = ckpt.run_identity(run, data.fingerprint)
-                jobs.append(
-                    _Job(run, facts | dict(seed=seed, learning_rate=rate, identity=identity))
-                )
+    # If one arm is worth compiling, all are compiled, or their times could not be compared.
+    compile_all = any(
+        not why_not_compile(config, choose_device(config.device), facts[arm]["parameters"])
+        for arm, config in configs.items()
+    )
+    for arm, config in configs.items():
+        if compile_all and config.compile == "auto":
+            config.compile = True
+        if (twin := next(name for name in configs if _alike(configs[name], config))) != arm:
+            print(f"note: arms {twin} and {arm} have the same settings", file=sys.stderr)
+        for rate, seed in itertools.product(rates or [config.learning_rate], seeds):
+            name = quote(arm, safe="") + (f"-lr{rate}" if rates else "") + f"-seed{seed}"
+            run = replace(config, seed=seed, learning_rate=rate, out_dir=str(out_dir / name))
+            identity = ckpt.run_identity(run, facts[arm]["data"])
+            own = dict(arm=arm, seed=seed, learning_rate=rate, identity=identity)
+            jobs.append(_Job(run, own | facts[arm]))
     return jobs
+
+
+def _describe(config: Config) -> dict[str, Any]:
+    data = load_dataset(config.dataset, config.data_dir, config.encoding)
+    data.require_block(config.block_size)
+    model = ckpt.build_model(config, len(data.tokenizer.tokens))
+    scored = data.tokenizer.decode(capped(data.splits["val"], config.eval_tokens))
+    return dict(
+        data=data.fingerprint,
+        scored_text=zlib.crc32(scored.encode()),
+        parameters=sum(p.numel() for p in model.parameters()),
+        multiplications=multiplications_per_token(model),
+        tokens_per_step=config.batch_size * config.gradient_accumulation_steps * config.block_size,
+        max_iters=config.max_iters,
+    )
+
+
+def _alike(a: Config, b: Config) -> bool:
+    return replace(a, out_dir=b.out_dir, seed=b.seed) == b
 
 
 def _start(job: _Job, slot: int, n_slots: int) -> None:
@@ -159,13 +182,11 @@ def _stop(job: _Job) -> None:
 
 
 def _run_all(jobs: list[_Job], most_at_once: int) -> None:
+    print("checking the run folders, and waiting for any that is in use", file=sys.stderr)
     for job in jobs:
         job.folder.mkdir(parents=True, exist_ok=True)
-        try:
-            FileLock(job.folder / ".lock", blocking=False).acquire().lock.release()
-        except TimeoutError:  # a killed study's runs can outlive it
-            print(f"waiting for the run that is using {job.folder}", file=sys.stderr)
-            FileLock(job.folder / ".lock").acquire().lock.release()
+        with FileLock(job.folder / ".lock"):  # a killed study's run can outlive it: wait for it
+            pass
     # Seed by seed, so that the arms of a pair meet the machine in the same mood.
     waiting = sorted((job for job in jobs if not job.result()), key=lambda job: job.config.seed)
     print(f"{len(jobs) - len(waiting)} of {len(jobs)} runs are done already", file=sys.stderr)
@@ -214,9 +235,12 @@ def main(argv: list[str]) -> None:
             flags[several] = flags.pop(one)
     if "learning_rate" in flags:  # later wins: one rate on the command line ends the file's sweep
         file.pop("learning_rates", None)
+    if "unit" in flags and flags["unit"] != file.get("unit", "nats"):
+        file.pop("target_loss", None)  # it is in the file's unit
     arms = _chosen_arms(flags.pop("arms", None), file.get("arms", {}))
     asked = {key: flags.pop(key, file.get(key)) for key in STUDY_KEYS}
-    seeds = _numbers("seeds", asked["seeds"] or [], int) or [1, 2, 3]
+    first = convert("seed", file.get("seed", 1), int)
+    seeds = _numbers("seeds", asked["seeds"] or [first, first + 1, first + 2], int)
     rates = _numbers("learning_rates", asked["learning_rates"] or [], float)
     target = convert("target_loss", asked["target_loss"], float | None)
     unit = convert("unit", asked["unit"] or "nats", STUDY_KEYS["unit"])

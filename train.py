@@ -200,6 +200,7 @@ def _save(trainer: Trainer, data: Dataset, progress: _Progress, is_best: bool = 
         config=ckpt.full_config(trainer.config, trainer.model),
         tokenizer=data.tokenizer.to_dict(),
         data=dict(folder=str(data.folder.resolve()), fingerprint=data.fingerprint),
+        model_hash=ckpt.model_hash(trainer.config.model),
         step=progress.step,
     )
     (out_dir / "result.json").unlink(missing_ok=True)  # of a run that is now being extended
@@ -220,15 +221,19 @@ def _write_metrics(out_dir: Path, progress: _Progress) -> None:
 def _resume(trainer: Trainer, data: Dataset, identity: str | None) -> _Progress:
     config = trainer.config
     saved = ckpt.load_checkpoint(Path(config.out_dir) / "ckpt.pt")
+    if "progress" not in saved:
+        raise ValueError("cannot resume: this ckpt.pt holds weights only, as a best.pt does")
     if saved["data"]["fingerprint"] != data.fingerprint:
         raise ValueError(
             f"cannot resume: the dataset has changed ({config.dataset} does not hold the text or "
             f"tokens that {saved['config']['dataset']} did); restore it, or train from scratch"
         )
-    before, now = saved["config"], ckpt.full_config(config, trainer.model)
     fixed = {"model", "seed", "block_size", "optimizer", "decay_all", "weight_bits"}
-    fixed |= before["model_args"].keys()
-    before, now = before["model_args"] | before, now["model_args"] | now
+    fixed |= saved["config"]["model_args"].keys()
+    before, now = (
+        settings["model_args"] | settings
+        for settings in (saved["config"], ckpt.full_config(config, trainer.model))
+    )
     changes = {
         key: f"{key} was {before[key]!r} and is now {now[key]!r}"
         for key in now
@@ -241,6 +246,8 @@ def _resume(trainer: Trainer, data: Dataset, identity: str | None) -> _Progress:
     ckpt.load_weights(trainer.model, saved)
     for optimizer, state in zip(trainer.optimizers, saved["optimizers"]):
         optimizer.load_state_dict(state)
+    if saved["model_hash"] != ckpt.model_hash(config.model):
+        changes["file"] = f"model_{config.model}.py has been edited since"
     print(f"resuming from step {saved['step']}", *changes.values(), sep="; ")
     progress = _Progress(**saved["progress"])
     if progress.identity != identity:
@@ -255,7 +262,7 @@ def _finish(trainer: Trainer, data: Dataset, progress: _Progress, status: str) -
         return {}
     out_dir = Path(trainer.config.out_dir)
     best = dict(min(progress.history, key=lambda line: line["val_loss"], default={}))
-    if best and "heldout" in data.splits:
+    if best and "heldout" in data.splits and (out_dir / "best.pt").exists():
         ckpt.load_weights(trainer.model, ckpt.load_checkpoint(out_dir / "best.pt"))
         best |= trainer.evaluate(data, "heldout")
     result = dict(

@@ -18,6 +18,7 @@ TINY = [
     *("--max_iters=6", "--eval_interval=3", "--learning_rate=1e-2", "--device=cpu", "--plot=false"),
 ]
 SMALL_PYRAMID = ["--model=pyramid", "--levels=[(2, 2), (1, 4)]", "--n_embd=None", "--n_layer=2"]
+posix_only = pytest.mark.skipif(os.name != "posix", reason="sends POSIX signals")
 
 
 def run(script, *args):

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 from commands import refusal, run
 
@@ -25,6 +27,11 @@ def test_flags_as_people_type_them():
     assert from_flags('--ffn={"kind": "triplu", "norm": true}').model_args["ffn"]["norm"] is True
 
 
+def test_a_tilde_is_the_home_folder_and_flags_may_come_first():
+    config = from_flags("--decay_all", "config/quickstart.py", "--out_dir=~/runs")
+    assert Path(config.out_dir) == Path.home() / "runs" and config.decay_all
+
+
 def test_later_wins(tmp_path):
     (tmp_path / "first.py").write_text("seed = 2\nmax_iters = 2\nbatch_size = 2\nblock_size = 2")
     (tmp_path / "my.py").write_bytes(
@@ -40,6 +47,8 @@ def test_later_wins(tmp_path):
 def test_another_model_drops_only_what_it_cannot_read():
     config = from_flags("config/quickstart.py", "--model=shapes")
     assert config.model_args == {"n_layer": 2, "n_head": 4, "n_embd": 96}
+    config = from_flags("config/quickstart.py", "--model=shapes", "--arm=swiglu")
+    assert config.model_args["ffn"] == "swiglu"
 
 
 @pytest.mark.parametrize(
@@ -69,6 +78,7 @@ def test_bad_flags_are_refused(flag, cause):
     "source, cause",
     [
         ("bach_size = 3", "did you mean 'batch_size'"),
+        ("class Mine: pass\nffn = Mine", "FFNS"),
         ("arms = {'a': 3}", "dict of overrides"),
         ("max_iters = (", "SyntaxError"),
         ("ffn = swiglu", "NameError"),

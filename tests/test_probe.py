@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 import torch
-from commands import SMALL_PYRAMID, metrics_in, refusal, run
+from commands import SMALL_PYRAMID, metrics_in, refusal, run, weights_in
 
 import prepare
 import probe
@@ -144,6 +144,10 @@ def test_rings_of_the_pyramid(train_one, probed, shared):
     rows = probed("trim", folder, "--blocks=2")
     assert rows["outer rings dropped: 1"][1] == 86  # 6 of 7 cells
     assert len(rows["ring 1 (RMS)"]) == (1 if shared else 2)
+    if not shared:  # each of the 7 cells has its own rows of proj_out, and the middle one is ring 0
+        by_cell = weights_in(folder)["blocks.1.ffn.proj_out.weight"].view(7, -1)
+        size = by_cell[3].square().mean().sqrt().item()
+        assert rows["ring 0 (RMS)"][1] == pytest.approx(size, abs=1e-4)
 
 
 def test_trained_states_and_unseen_shifts(train_one, probed):

@@ -7,8 +7,9 @@ import time
 
 import numpy as np
 import pytest
-from commands import ROOT, metrics_in, python, refusal, run, same_weights, start
+from commands import ROOT, metrics_in, posix_only, python, refusal, run, same_weights, start
 
+import prepare
 import study
 import train
 from checkpoint import build_model, load_json
@@ -49,7 +50,7 @@ def made_up(arms, solo=True, target=None):
             runs.append(
                 dict(arm=arm, seed=seed, learning_rate=rate, history=history, best=best, solo=solo)
                 | dict(status="finished" if history else "diverged", step=30 if history else 7)
-                | dict(seconds=6.0, process_seconds=9.0, tokens_per_step=100)
+                | dict(identity=(arm, rate), seconds=6.0, process_seconds=9.0, tokens_per_step=100)
                 | dict(parameters=1000, multiplications=2000)
             )
     return dict(name="made up", unit="nats", target_loss=target, runs=runs)
@@ -88,6 +89,7 @@ def test_pairing_sees_a_gap_far_smaller_than_the_seeds_spread():
     assert rows_of(text, "bad")[1][-2:] == ["reached in 2 of 3", "-"]
     assert rows_of(text, "unclear")[0][-2:] == ["2 of 3", "within noise"]
     assert rows_of(text, "unstable")[0][-1] == "diverged in 1 of 3 seeds"
+    assert rows_of(text, "unstable")[0][-3] == "-"
     assert "diverged@7" in rows_of(text, "unstable")[0][1]
 
 
@@ -217,6 +219,25 @@ def test_a_crashed_run_is_a_row_and_an_error(config, tiny, tmp_path, launched, m
     assert "failed in 2 of 2 seeds" in (tmp_path / "study.md").read_text(encoding="utf-8")
 
 
+def test_arms_that_a_flag_makes_alike_get_no_verdict(config, tiny, tmp_path, launched, capsys):
+    run(study, config, *tiny, "--arms=mlp,hot", "--ffn=geglu", "--seeds=1", f"--out_dir={tmp_path}")
+    out, err = capsys.readouterr()
+    assert rows_of(out, "hot")[0][-1] == "same settings as the baseline" and "mlp and hot" in err
+
+
+def test_two_tokenizers_meet_in_bits_per_byte(config, tiny, text_file, tmp_path, launched):
+    bpe = ("--tokenizer=bpe", "--vocab_size=270", "--out_dir", tmp_path / "bpe")
+    run(prepare, "--input", text_file, *bpe)
+    arms = dict(char=dict(dataset=str(text_file)), bpe=dict(dataset=str(tmp_path / "bpe")))
+    config.write_text(f"seed = 7\narms = {arms}")
+    flags = [config, *(flag for flag in tiny if "dataset" not in flag), f"--out_dir={tmp_path}"]
+    assert "different text" in refusal(study, *flags, "--eval_tokens=100")
+    run(study, *flags)
+    bits = min(line["val_bpb"] for line in metrics_in(tmp_path / "bpe-seed9"))
+    assert f"{bits:.4f}" in (tmp_path / "study.md").read_text(encoding="utf-8")
+
+
+@posix_only
 def test_a_killed_study_carries_on(config, tiny, tmp_path, request):
     flags = [config, *tiny, "--arms=mlp", "--seeds=1", "--max_iters=200", "--eval_interval=20"]
     victim = start("study.py", *flags, f"--out_dir={tmp_path}", start_new_session=True)

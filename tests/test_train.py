@@ -9,19 +9,20 @@ import sys
 import numpy as np
 import pytest
 import torch
-from commands import metrics_in, python, refusal, run, same_weights, start, weights_in
+from commands import metrics_in, posix_only, python, refusal, run, same_weights, start, weights_in
 from filelock import FileLock
 from hypothesis import given
 from hypothesis import strategies as st
 
 import hardware
+import model_triplu
 import prepare
 import sample
 import train
 from checkpoint import build_model, load_checkpoint, load_model
 from configurator import Config
 from evaluate import score, token_losses
-from optimizers import Muon, beta1_at, learning_rate_at, weights
+from optimizers import Muon, _beta1_at, learning_rate_at, weights
 from prepare import load_dataset
 from quantize import FewBit, quantize
 
@@ -76,6 +77,22 @@ def test_two_arms_share_all_but_their_ffn():
     assert not torch.equal(a["blocks.0.attn.qkv.weight"], a["blocks.1.attn.qkv.weight"])
 
 
+def test_a_users_own_starting_values_are_kept(monkeypatch):
+    class Mine(torch.nn.Module):
+        def __init__(self, n_embd):
+            super().__init__()
+            self.proj_in, self.proj_out = (torch.nn.Linear(n_embd, n_embd) for _ in range(2))
+            torch.nn.init.eye_(self.proj_out.weight)
+
+    monkeypatch.setitem(model_triplu.FFNS, "mine", Mine)
+    a, b = (
+        build_model(Config(model_args=dict(ffn=[first, "mine"])), 11).blocks[1].ffn
+        for first in ("mlp", None)
+    )
+    assert torch.equal(a.proj_out.weight, torch.eye(96))
+    assert torch.equal(a.proj_in.weight, b.proj_in.weight)
+
+
 def test_batches_depend_on_the_seed_and_step_and_reach_the_last_token():
     tokens, config = np.arange(20, dtype=np.uint16), Config(block_size=16, batch_size=64)
     x, y = train.get_batch(tokens, 3, config)
@@ -102,7 +119,7 @@ def test_one_cycle_is_pytorchs():
     for step in range(55):
         group = optimizer.param_groups[0]
         assert learning_rate_at(step, config) == pytest.approx(group["lr"])
-        assert beta1_at(step, config) == pytest.approx(group["betas"][0])
+        assert _beta1_at(step, config) == pytest.approx(group["betas"][0])
         optimizer.step()
         schedule.step()
 
@@ -173,7 +190,7 @@ def test_few_bit_formulas():
     w = torch.tensor([-3.0, -0.2, 0.0, 0.8, 1.0])  # mean |w| is 1
     assert quantize(w, 1).tolist() == [-1, -1, 1, 1, 1]
     assert quantize(w, 1.58).tolist() == [-1, 0, 0, 1, 1]
-    assert quantize(w, 3).tolist() == [-3, 0, 0, 1, 1]
+    assert quantize(w, 3).tolist() == pytest.approx([-2.4, 0, 0, 0.8, 0.8])
     assert quantize(torch.zeros(3), 1.58).tolist() == [0, 0, 0]
 
 
@@ -191,6 +208,18 @@ def test_few_bit_runs_load_rounded_and_learn_straight_through(tiny, tmp_path, bi
     FewBit(precise, bits)(idx).square().sum().backward()
     rounded(idx).square().sum().backward()
     torch.testing.assert_close(*([p.grad for p in m.parameters()] for m in (precise, rounded)))
+
+
+def test_more_bits_round_more_finely():
+    w = torch.randn(10_000, generator=torch.Generator().manual_seed(0))
+    errors = [(quantize(w, bits) - w).square().mean() for bits in (1, 1.58, 2, 3, 4, 8, 16)]
+    assert errors == sorted(errors, reverse=True) and errors[-1] < 1e-8
+
+
+def test_few_bit_weights_compile_as_one_graph():
+    sizes = dict(n_layer=1, n_embd=8, tie_weights=True)
+    network, idx = FewBit(build_model(Config(model_args=sizes), 11), 1), torch.tensor([[1, 2, 3]])
+    assert torch.equal(torch.compile(network, fullgraph=True, backend="eager")(idx), network(idx))
 
 
 # ---- Stopping and resuming ----
@@ -213,6 +242,7 @@ def during_step(monkeypatch, number, action):
     monkeypatch.setattr(train, "get_batch", get_batch)
 
 
+@posix_only
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 @pytest.mark.parametrize("model", NOISY)
 def test_resuming_after_a_signal_is_exact(tiny, tmp_path, monkeypatch, model, number):
@@ -228,23 +258,24 @@ def test_resuming_after_a_signal_is_exact(tiny, tmp_path, monkeypatch, model, nu
     assert timeless[0] == timeless[1]
 
 
+@posix_only
 def test_resuming_after_sigkill_while_saving_is_exact(tiny, tmp_path):
     flags = [*tiny, *NOISY["triplu"], "--max_iters=9"]
     killed_midway = """
-import os, torch, train, sys
-save = torch.save
-def half_save(contents, file):
-    if contents["step"] == 6 and "optimizers" in contents:
-        file.write(b"half a checkpoint")
-        file.flush()
+import os, train, sys
+syncs = []
+def die_in_the_fifth_file(descriptor):  # best.pt, ckpt.pt, metrics.jsonl, best.pt, ckpt.pt
+    syncs.append(descriptor)
+    if len(syncs) == 5:
+        os.ftruncate(descriptor, 100)
         os.kill(os.getpid(), 9)
-    save(contents, file)
-torch.save = half_save
+os.fsync = die_in_the_fifth_file
 train.main(sys.argv[1:])
 """
     victim = start("-c", killed_midway, *flags, f"--out_dir={tmp_path}")
     run(train, *flags, f"--out_dir={tmp_path / 'whole'}")
     victim.communicate()
+    assert (tmp_path / "ckpt.pt.partial").stat().st_size == 100
     assert victim.returncode == -9 and load_checkpoint(tmp_path / "ckpt.pt")["step"] == 3
     run(train, *flags, f"--out_dir={tmp_path}", "--init_from=resume")
     assert same_weights(tmp_path, tmp_path / "whole")
@@ -297,6 +328,12 @@ def test_resume_refuses_what_changed(tiny, text_file, tmp_path):
     ]:
         assert cause in refusal(train, *tiny, f"--out_dir={tmp_path}", "--init_from=resume", flag)
     assert (tmp_path / "ckpt.pt").read_bytes() == old
+    shutil.copy(tmp_path / "best.pt", tmp_path / "ckpt.pt")
+    assert "weights only" in refusal(train, *tiny, f"--out_dir={tmp_path}", "--init_from=resume")
+
+
+def test_a_batch_past_all_memory_is_refused(tiny, tmp_path):
+    assert "--batch_size" in refusal(train, *tiny, f"--out_dir={tmp_path}", "--batch_size=1e15")
 
 
 @pytest.mark.parametrize("damage", ["truncated", "empty", "code", "pickled code", "foreign"])
@@ -351,6 +388,18 @@ def test_apple_and_windows_run_uncompiled(monkeypatch):
     assert hardware.choose_dtype("auto", device, compiled=False) == torch.float32
     monkeypatch.setattr(sys, "platform", "win32")
     assert "Windows" in hardware.why_not_compile(Config(), torch.device("cpu"), 10**9)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("model", NOISY)
+def test_a_gpu_trains_resumes_and_agrees_with_the_cpu(tiny, tmp_path, model):
+    flags = [*tiny, *NOISY[model], "--device=cuda", f"--out_dir={tmp_path}"]
+    run(train, *flags)
+    run(train, *flags, "--init_from=resume", "--max_iters=30")
+    saved, lines = load_checkpoint(tmp_path / "ckpt.pt"), metrics_in(tmp_path)
+    network, tokenizer = load_model(saved, "cpu")
+    on_cpu = score(network, load_dataset(saved["data"]["folder"]).splits["val"], 16, tokenizer)
+    assert lines[0]["val_loss"] > lines[-1]["val_loss"] == pytest.approx(on_cpu["loss"], abs=1e-2)
 
 
 def test_bfloat16_trains_nearly_as_float32_does(tiny, tmp_path):

@@ -132,6 +132,7 @@ def test_a_gain_of_zero_equals_no_layer():
         (dict(ffn=dict(kind="mlp", alpha=2)), "no option 'alpha'"),
         (dict(ffn=dict(kind="triplu", degree=2)), "no option 'degree'"),
         (dict(ffn=dict(kind="triplu", hidden=0)), "hidden must be"),
+        (dict(ffn=dict(kind="triplu", norm="false")), "True or False"),
         (dict(ffn=["mlp"]), "n_layer is 2"),
         (dict(n_head=5), "multiple of 5"),
     ],
