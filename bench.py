@@ -1,6 +1,6 @@
 """Measure speed and memory, as ratios from interleaved runs on whichever device is found.
 
-    python bench.py                            # everything; about 15 minutes on two CPU cores
+    python bench.py                            # everything; about 20 minutes on two CPU cores
     python bench.py sweeps decode              # some of: sweeps, tiny, pyramid, triplu, decode
     python bench.py config/pyramid_queens.py   # a training step of every arm of a config
 
@@ -11,6 +11,7 @@ round, so a machine that slows down for a while affects both of its sides. Compi
 import argparse
 import itertools
 import math
+import os
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -69,6 +70,7 @@ def _repeat(job: _Job, calls: int) -> None:
 
 def _peak_bytes(job: _Job) -> int:
     """The most tensor memory that a job holds at once, beyond what existed before it."""
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler logs every start and stop
     activities = [torch.profiler.ProfilerActivity.CPU]  # this records a GPU's allocations too
     with torch.profiler.profile(activities=activities, profile_memory=True) as profile:
         job()

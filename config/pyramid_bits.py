@@ -2,7 +2,7 @@
 
 Reported at 1,000 steps, one seed, with full / three-valued / one-bit weights: transformer
 3.350 / 3.612 / 3.590, matrix products in blocks 3-6 3.220 / 3.364 / 3.361.
-Cost: about 5 minutes a run on two CPU cores.
+Cost: about 7 minutes a run on two CPU cores.
 """
 
 base = "pyramid.py"

@@ -1,7 +1,7 @@
 """Is it enough for each cell to mix with its six neighbours?
 
 Reported at 2,000 steps: no; 3.259 bits per character against the transformer's 3.023.
-Cost: 10 to 20 minutes a run on two CPU cores.
+Cost: 15 to 25 minutes a run on two CPU cores.
 """
 
 base = "pyramid.py"

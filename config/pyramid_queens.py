@@ -2,7 +2,7 @@
 
 Reported at 1,000 steps, one seed: transformer 3.350, full product 3.482. A fixed mask gave 3.518 on
 one side and 3.564 on both; a mask drawn anew at every step gave 3.908 and 3.755.
-Cost: about 5 minutes a run on two CPU cores.
+Cost: about 7 minutes a run on two CPU cores.
 """
 
 base = "pyramid.py"

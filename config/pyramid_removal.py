@@ -2,7 +2,7 @@
 
 Reported at 1,000 steps, one seed: transformer 3.350, and the rest as noted below. No gain grew
 beyond 0.11. The page does not say which queens mask had the gain: one side is our choice.
-Cost: about 5 minutes a run on two CPU cores.
+Cost: about 7 minutes a run on two CPU cores.
 """
 
 base = "pyramid.py"

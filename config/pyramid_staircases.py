@@ -2,7 +2,7 @@
 
 Reported at 1,000 steps, one seed: transformer 3.350, straight 3.482, and the stairs as noted below.
 The number in a name is the angle in degrees.
-Cost: about 5 minutes a run on two CPU cores.
+Cost: about 7 minutes a run on two CPU cores.
 """
 
 base = "pyramid.py"

@@ -3,7 +3,7 @@
 Reported at 4,000 steps: transformer 2.726; wrapped 2.739, with two sweeps of three 2.866 in turn
 and 2.854 by lot; open 2.778, 2.879 and 2.891; square 2.754, in pairs 2.781. At 1,000 steps uneven
 strengths cost about half as much as skipping a sweep.
-Cost: about 20 minutes a run on two CPU cores.
+Cost: about half an hour a run on two CPU cores.
 """
 
 base = "pyramid.py"

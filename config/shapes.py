@@ -3,7 +3,7 @@
 Reported, in bits per character on the page's own text: MLP 3.389, SwiGLU 3.325, bilinear 3.301,
 triangle 3.374 (one sweep 3.344), cube 3.350, hexagonal convolution 3.324 (wrapped 3.289). The
 tetrahedron was too slow to judge.
-Cost: 1 to 3 minutes a run on two CPU cores.
+Cost: about 3 minutes a run on two CPU cores with --compile=true, and 2 to 7 without.
 """
 
 model = "shapes"

@@ -1,7 +1,7 @@
 """In the tiny model, should a triangle wrap, or its long lines be made quieter or louder?
 
 Reported at 1,000 steps: wrapped 3.510 bits per character, open 3.538, within seed noise.
-Cost: 1 to 2 minutes a run on two CPU cores.
+Cost: about 2 minutes a run on two CPU cores with --compile=true, and 4 without.
 """
 
 base = "shapes.py"

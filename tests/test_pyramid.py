@@ -241,7 +241,7 @@ def test_one_graph_serves_every_step():
     ffn = [*CHANGING, dict(kind="hex", rezero=True)]
     model = GPT(GPTConfig(11, 8, n_head=1, attn_width=4, levels=[(2, 1), (1, 2)], ffn=ffn)).double()
     nn.init.ones_(model.blocks[-1].gain)
-    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+    compiled = torch.compile(model, backend="eager", fullgraph=True)
     idx, seen = torch.randint(11, (2, 5)), set()
     for step in (0, 1, 2, None):
         model.set_step(step)

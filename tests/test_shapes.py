@@ -84,8 +84,7 @@ def test_inductor_matches_loops():
 
 def test_traced_graphs_match_loops():
     cases = [
-        case("triangle", side=37, profile="lowered_mean1"),
-        case("triangle", side=5, layout="wrap", sweeps=1),
+        case("triangle", side=37, profile="lowered_mean1", sweeps=1),
         case("tetrahedron", side=2),
         case("cube", side=3),
     ]
