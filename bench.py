@@ -24,8 +24,8 @@ from torch import Tensor, nn
 import model_pyramid
 import model_shapes
 from configurator import load_config, read_config_file, run_command
-from hardware import choose_device, why_not_compile
-from train import Trainer, _repeatable
+from hardware import choose_device, repeatable, why_not_compile
+from train import Trainer
 
 _Job = Callable[[], object]
 
@@ -170,7 +170,7 @@ def _step_rows(
     arms: list[tuple[str, str | None]], device: torch.device, rounds: int, modes: list[bool]
 ) -> Iterator[list[str]]:
     jobs = [_step_job(path, arm, device, mode) for path, arm in arms for mode in modes]
-    with _repeatable(device):  # as in train.py, since it changes what the compiler writes
+    with repeatable(device):  # as in train.py, since it changes what the compiler writes
         times, first = _race(jobs, rounds)
     for i, ((path, arm), compiled) in enumerate(itertools.product(arms, modes)):
         yield [

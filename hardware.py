@@ -5,14 +5,19 @@ import os
 import shutil
 import sys
 import sysconfig
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
 
 from configurator import Config
 
-# Parameters × tokens past which a CPU run lasts the minutes that it takes to earn back compiling.
-_LONG_RUN = 3e12
+__all__: list[str] = []  # a part of the commands; it offers no names of its own
+
+# Past either of these, a CPU run lasts the minutes that it takes to earn back compiling.
+_MANY_TOKENS = 2e6
+_MANY_PARAMETER_TOKENS = 1.5e12
 
 
 def choose_device(name: str = "auto") -> torch.device:
@@ -44,7 +49,8 @@ def why_not_compile(config: Config, device: torch.device, n_parameters: int) -> 
     if not (Path(sysconfig.get_path("include")) / "Python.h").exists():
         return "Python's C headers are not installed"
     rows = config.max_iters * config.gradient_accumulation_steps * config.batch_size
-    short = n_parameters * rows * config.block_size < _LONG_RUN
+    tokens = rows * config.block_size
+    short = tokens < _MANY_TOKENS and n_parameters * tokens < _MANY_PARAMETER_TOKENS
     if config.compile == "auto" and device.type == "cpu" and short:
         return "this run is too short to repay it"
     return None
@@ -59,3 +65,15 @@ def choose_dtype(name: str, device: torch.device, compiled: bool) -> torch.dtype
     else:  # on a CPU it takes AMX, and a compiler to fuse the casts
         native = device.type == "cpu" and compiled and torch.cpu._is_amx_tile_supported()
     return torch.bfloat16 if native else torch.float32
+
+
+@contextmanager
+def repeatable(device: torch.device) -> Iterator[None]:
+    """CPU threads would otherwise add up an embedding's gradient in any order, once compiled."""
+    before = torch.get_deterministic_debug_mode()
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    torch.set_deterministic_debug_mode("warn" if device.type == "cpu" else before)
+    try:
+        yield
+    finally:
+        torch.set_deterministic_debug_mode(before)

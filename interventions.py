@@ -14,6 +14,8 @@ from checkpoint import Model
 from evaluate import score
 from prepare import Dataset
 
+__all__: list[str] = []  # a part of the commands; it offers no names of its own
+
 _Change = Callable[[Tensor], Tensor]
 
 

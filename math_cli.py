@@ -13,6 +13,8 @@ import math_report
 from math_experiments import LATTICES
 from math_search import MAX_SECONDS
 
+__all__: list[str] = []  # a part of the commands; it offers no names of its own
+
 _MAX_RADIUS = 16  # keeps the learning experiment to a few seconds
 _NUMBER = r"-?(?:\d{1,15}/\d{1,15}|\d{0,15}\.\d{1,15}|\d{1,15})"
 _SEARCH_OPTIONS = {

@@ -15,6 +15,8 @@ import math_shapes as shapes
 from math_experiments import LATTICES
 from math_shapes import Cell, Polygon, Vertices
 
+__all__: list[str] = []  # a part of the commands; it offers no names of its own
+
 # From Okabe and Ito's palette, which colour-blind readers can tell apart.
 _BLUE, _ORANGE, _PALE_BLUE, _GREY = "#0072B2", "#D55E00", "#A9D3EC", "#E8E8E8"
 _MAX_DOTS = 60  # a polygon that spans more lattice steps is drawn without its points
@@ -70,7 +72,7 @@ def _lattice_polygon(
     )  # keeps floats exact
     basis = np.array(LATTICES[lattice], float)
     outline = np.array(corners, float) @ basis
-    width, half = shapes.span(largest), 0.58 * np.ptp(np.array(largest) @ basis, axis=0).max()
+    width, half = shapes._span(largest), 0.58 * np.ptp(np.array(largest) @ basis, axis=0).max()
     axes.fill(*outline.T, facecolor=_PALE_BLUE, edgecolor=_BLUE)
     if width <= _MAX_DOTS:
         size = min(16, 3_000 / width**2)
@@ -79,7 +81,7 @@ def _lattice_polygon(
         axes.scatter(x, y, s=size / 2, color="0.75", linewidths=0)
         inside = np.array(sorted(shapes.lattice_points(corners)))
         on_edge = np.zeros(len(inside), dtype=bool)
-        for (ax, ay), (bx, by) in shapes.edges(corners):
+        for (ax, ay), (bx, by) in shapes._edges(corners):
             on_edge |= (inside - (ax, ay)) @ (by - ay, ax - bx) == 0
         colours = np.where(on_edge, _ORANGE, _BLUE).tolist()
         x, y = (inside @ basis).T

@@ -14,8 +14,8 @@ from math_shapes import (
     Cell,
     Polygon,
     Vertices,
+    _edges,
     compose,
-    edges,
     hull,
     lattice_points,
     minkowski_sum,
@@ -78,9 +78,9 @@ def random_patterns(count: int, grid: int = 4, seed: int = 0) -> list[Polygon]:
     return [tuple((Fraction(x, grid), Fraction(y, grid)) for x, y in shape) for shape in shapes]
 
 
-def has_slanted_edge(shape: Polygon) -> bool:
+def _has_slanted_edge(shape: Polygon) -> bool:
     """Is some edge neither horizontal, nor vertical, nor parallel to the main diagonal?"""
-    steps = [(b[0] - a[0], b[1] - a[1]) for a, b in edges(shape)]
+    steps = [(b[0] - a[0], b[1] - a[1]) for a, b in _edges(shape)]
     return any(dx and dy and dx != dy for dx, dy in steps)
 
 
@@ -98,7 +98,7 @@ def pattern_matrix(shape: Polygon, size: int) -> np.ndarray:
     xs, ys = zip(*corners)
     for i in range(math.ceil(min(xs)), math.floor(max(xs)) + 1):
         low, high = min(ys), max(ys)
-        for (ax, ay), (bx, by) in edges(corners):
+        for (ax, ay), (bx, by) in _edges(corners):
             if ax < bx:  # anticlockwise, so the shape lies above this edge
                 low = max(low, ay + (by - ay) * (i - ax) / (bx - ax))
             elif ax > bx:
@@ -107,16 +107,16 @@ def pattern_matrix(shape: Polygon, size: int) -> np.ndarray:
     return matrix
 
 
-def boolean_product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+def _boolean_product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """Where a product of matrices with these nonzeros can be nonzero."""
     return a.astype(np.float32) @ b.astype(np.float32) > 0
 
 
-def grid_disagreement(vertices: Vertices, size: int = 201) -> float:
+def _grid_disagreement(vertices: Vertices, size: int = 201) -> float:
     """The share of entries in which the Boolean product of two real masks differs from R∘R."""
     shape = polygon(vertices)
     mask, exact = pattern_matrix(shape, size), pattern_matrix(compose(shape, shape), size)
-    return float(np.mean(boolean_product(mask, mask) != exact))
+    return float(np.mean(_boolean_product(mask, mask) != exact))
 
 
 def receptive_fields(tokens: int, window: int, layers: int) -> list[int]:
@@ -130,7 +130,7 @@ def receptive_fields(tokens: int, window: int, layers: int) -> list[int]:
     mask = (lag >= 0) & (lag <= window)
     heard, fields = lag[-1] == 0, []
     for _ in range(layers):
-        heard = boolean_product(heard, mask)
+        heard = _boolean_product(heard, mask)
         fields.append(int(heard.sum()))
     return fields
 
@@ -143,7 +143,7 @@ def jordan_product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 # ---- Pick
 
 # name: (sides, the angle of one corner in degrees, lattice). The disk is a 360-gon.
-REGULAR_SHAPES = {
+_REGULAR_SHAPES = {
     "triangle": (3, 90, "triangular"),
     "square": (4, 45, "square"),
     "hexagon": (6, 0, "triangular"),
@@ -161,7 +161,7 @@ _DIAMOND = [(1, 0), (0, 1), (-1, 0), (0, -1)]
 _PENTAGON = [(0, 2), (-2, 1), (-1, -2), (1, -2), (2, 1)]
 
 # name: (P, Q, lattice)
-MINKOWSKI_PAIRS = {
+_MINKOWSKI_PAIRS = {
     "triangle + reflected triangle": (_TRIANGLE, [(-x, -y) for x, y in _TRIANGLE], "triangular"),
     "square + diamond": (_SQUARE, _DIAMOND, "square"),
     "pentagon + reflected pentagon": (_PENTAGON, [(-x, -y) for x, y in _PENTAGON], "square"),
@@ -174,10 +174,10 @@ def regular_shape(name: str, points: int) -> tuple[Cell, ...]:
     Returns the corners of those points' hull, in lattice steps. For a shape that does not fit its
     lattice, the hull has more corners than the name says.
     """
-    if name not in REGULAR_SHAPES or not 10 <= points <= MAX_SHAPE_POINTS:
-        names = ", ".join(REGULAR_SHAPES)
+    if name not in _REGULAR_SHAPES or not 10 <= points <= MAX_SHAPE_POINTS:
+        names = ", ".join(_REGULAR_SHAPES)
         raise ValueError(f"the shapes are {names}, with 10 to {MAX_SHAPE_POINTS:,} points")
-    sides, corner, lattice = REGULAR_SHAPES[name]
+    sides, corner, lattice = _REGULAR_SHAPES[name]
     reach = math.isqrt(points) + 3
     cells = np.array(list(product(range(-reach, reach + 1), repeat=2)))
     angles = np.radians(corner + (np.arange(sides) + 0.5) * 360 / sides)  # of the edges' normals

@@ -23,6 +23,8 @@ import math_search as searches
 import math_shapes as shapes
 from math_shapes import Vertices
 
+__all__: list[str] = []  # a part of the commands; it offers no names of its own
+
 _RANDOM_PATTERNS = 4_171  # as many as the page tried
 _MAX_BRUTE_FORCE = 1_000  # points of P
 
@@ -74,7 +76,7 @@ def print_closure(polygon: Vertices | None = None, seed: int = 0, plot: Path | N
     ]
     header = "shape | corners | kind | R∘R in R | cost/N³ | density of R, R², ... R⁵ | bounding box"
     _table("proved", "Shapes of nonzeros, with row x and column y", header, rows)
-    worst = max(experiments.grid_disagreement(shape) for shape in named.values())
+    worst = max(experiments._grid_disagreement(shape) for shape in named.values())
     _fact("numerical", f"Boolean 201 × 201 products miss R∘R by at most {worst:.2%} of entries.")
     if polygon is None:
         _closure_facts(seed)
@@ -104,7 +106,7 @@ def _closure_facts(seed: int) -> None:
     sample = set(experiments.random_patterns(_RANDOM_PATTERNS, seed=seed))
     stable = [shape for shape in sample if shapes.is_stable(shape)]
     counts = [Counter(map(len, group)) for group in (sample, stable)]
-    counts.append(Counter(len(shape) for shape in stable if experiments.has_slanted_edge(shape)))
+    counts.append(Counter(len(shape) for shape in stable if experiments._has_slanted_edge(shape)))
     rows = [[n, *(count[n] for count in counts)] for n in sorted(counts[0])]
     title = f"{_RANDOM_PATTERNS:,} random polygons with corners at quarters; {len(sample):,} differ"
     _table("numerical", title, "corners | polygons | stable | stable, with a slanted edge", rows)
@@ -130,14 +132,14 @@ def print_pick(
 ) -> None:
     """The cost of convolving two arrays of the given shape, or of the standard examples."""
     if polygon is None:
-        named = {name: experiments.regular_shape(name, 20) for name in experiments.REGULAR_SHAPES}
+        named = {name: experiments.regular_shape(name, 20) for name in experiments._REGULAR_SHAPES}
     else:
         named = {"your polygon": shapes.lattice_polygon(polygon)}
     rows, errors = [], []
     for name, shape in named.items():
         points, cost = shapes.point_count(shape), shapes.product_cost(shape)
         counted: object = "too large"
-        if points <= _MAX_BRUTE_FORCE and shapes.span(shape) <= shapes.MAX_SPAN:
+        if points <= _MAX_BRUTE_FORCE and shapes._span(shape) <= shapes.MAX_SPAN:
             cells = shapes.lattice_points(shape)
             counted = len(shapes.sumset(cells, cells))
             if cost <= experiments.MAX_INTERPOLATION:
@@ -157,13 +159,13 @@ def print_pick(
     if plot:
         import math_draw
 
-        examples = list(experiments.MINKOWSKI_PAIRS.values())
+        examples = list(experiments._MINKOWSKI_PAIRS.values())
         math_draw.pick(examples if polygon is None else [(shape, shape, lattice)], plot)
 
 
 def _pick_facts(seed: int) -> None:
     rows = []
-    for name, (_, _, lattice) in experiments.REGULAR_SHAPES.items():
+    for name, (_, _, lattice) in experiments._REGULAR_SHAPES.items():
         row = [name, lattice]
         for points in (60, 250, 1_000):
             shape = experiments.regular_shape(name, points)
@@ -173,7 +175,7 @@ def _pick_facts(seed: int) -> None:
     header = "shape | lattice | small | medium | large"
     _table("proved", "Multiplications per coefficient (and |P|)", header, rows)
 
-    pairs = experiments.MINKOWSKI_PAIRS.items()
+    pairs = experiments._MINKOWSKI_PAIRS.items()
     sums = [[name, len(shapes.minkowski_sum(p, q))] for name, (p, q, _) in pairs]
     _table("proved", "Minkowski sums", "P + Q | corners", sums)
 
@@ -242,6 +244,8 @@ def print_hex(
 ) -> None:
     """Convolution, masks and blurs. `rings` or `far` puts the user's mask in the table."""
     small, large = radius or 4, radius or 8
+    if seeds > (most := 10**8 // len(hexes.hexagon(small)) ** 2):  # about a minute's work
+        raise ValueError(f"at radius {small}, --seeds can be at most {most}")
     if rings is None and far is None:
         # A map of radius 1 has no ring 3, and no far cells.
         designs = [((1,), 0), ((1, 2), 0), ((1, 3), 0), ((1,), 3)][: 4 if large > 1 else 2]
@@ -259,7 +263,10 @@ def print_hex(
         for name, mask in masks.items()
     ]
     title = f"Attention on a map of radius {large}; a cell reads itself too; far links: seed {seed}"
-    _table("proved", title, "mask | links per cell | layers to connect", rows)
+    drawn = any(far for _, far in designs)
+    _table(
+        "numerical" if drawn else "proved", title, "mask | links per cell | layers to connect", rows
+    )
 
     cases = [(2, 2), (1, 4), (2, 4), (10, 4), (2, 6)]
     blurs = [
@@ -269,7 +276,7 @@ def print_hex(
     header = "blur | 2nd, 2 steps | 4th, 1 step | 4th, 2 steps | 4th, 10 steps | 6th, 2 steps"
     _table("proved", "A blur's largest moment over its smallest, across directions", header, blurs)
     saving = hexes.sampling_saving()
-    _fact("proved", f"A round spectrum needs {saving:.1%} fewer samples on a hexagonal grid.")
+    _fact("numerical", f"A round spectrum needs {saving:.1%} fewer samples on a hexagonal grid.")
     if plot:
         import math_draw
 

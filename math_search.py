@@ -235,6 +235,7 @@ def sat_search(
     _check(k, rank)
     deadline = _deadline(seconds)
     try:
+        import pysolvers
         from pysat.solvers import Solver
     except ImportError:
         raise ImportError("the SAT search needs python-sat: pip install python-sat") from None
@@ -246,7 +247,10 @@ def sat_search(
         answer = None
         while answer is None and time.monotonic() < deadline:
             solver.conf_budget(2_000)  # CaDiCaL cannot be interrupted, so it works in short shifts
-            answer = solver.solve_limited()
+            try:
+                answer = solver.solve_limited()
+            except pysolvers.error:  # how python-sat reports Ctrl-C
+                raise KeyboardInterrupt from None
         if answer:
             return "found", list(np.isin(bits, solver.get_model()).astype(np.int64))
     return "timed out" if answer is None else "refuted", None

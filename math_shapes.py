@@ -50,7 +50,7 @@ def polygon(vertices: Vertices) -> Polygon:
     if len(corners) < 3:
         raise ValueError("the polygon is degenerate: it needs 3 corners that are not on one line")
     # Convex: every edge has all the corners on the same side. Once round: the area is the hull's.
-    sides = {turn > 0 for a, b in edges(path) for c in corners if (turn := _turn(a, b, c))}
+    sides = {turn > 0 for a, b in _edges(path) for c in corners if (turn := _turn(a, b, c))}
     if len(sides) > 1 or area(path) != area(corners):
         raise ValueError("the polygon is not convex, or its corners are not in order around it")
     return tuple((Fraction(x, scale), Fraction(y, scale)) for x, y in corners)
@@ -72,11 +72,11 @@ def hull(points: Iterable[_Point[_Exact]]) -> tuple[_Point[_Exact], ...]:
 
 def area(corners: Sequence[_Point[_Exact]]) -> Fraction:
     """The shoelace formula. In the unit square, area is density: the share of nonzero entries."""
-    twice = Fraction(sum(a[0] * b[1] - a[1] * b[0] for a, b in edges(corners)))
+    twice = Fraction(sum(a[0] * b[1] - a[1] * b[0] for a, b in _edges(corners)))
     return abs(twice) / 2
 
 
-def span(corners: Sequence[_Point[_Exact]]) -> _Exact:
+def _span(corners: Sequence[_Point[_Exact]]) -> _Exact:
     """The longer side of the bounding box."""
     return max(max(values) - min(values) for values in zip(*corners))
 
@@ -86,7 +86,7 @@ def _turn(a: _Point[_Exact], b: _Point[_Exact], c: _Point[_Exact]) -> _Exact:
     return (b[0] - a[0]) * (c[1] - a[1]) - (b[1] - a[1]) * (c[0] - a[0])
 
 
-def edges(corners: Sequence[_Point[_Exact]]) -> list[tuple[_Point[_Exact], _Point[_Exact]]]:
+def _edges(corners: Sequence[_Point[_Exact]]) -> list[tuple[_Point[_Exact], _Point[_Exact]]]:
     """Each corner with the next one."""
     return [(a, corners[(i + 1) % len(corners)]) for i, a in enumerate(corners)]
 
@@ -95,7 +95,7 @@ def _slice(shape: Polygon, axis: int, at: Fraction) -> tuple[Fraction, Fraction]
     """The least and greatest other coordinate among the shape's points with point[axis] == at."""
     other = 1 - axis
     hits = [corner[other] for corner in shape if corner[axis] == at]
-    for a, b in edges(shape):
+    for a, b in _edges(shape):
         if a[axis] < at < b[axis] or b[axis] < at < a[axis]:
             hits.append(a[other] + (b[other] - a[other]) * (at - a[axis]) / (b[axis] - a[axis]))
     return min(hits), max(hits)
@@ -191,7 +191,7 @@ def lattice_polygon(vertices: Vertices) -> tuple[Cell, ...]:
 def lattice_points(vertices: Vertices) -> set[Cell]:
     """The lattice points in the polygon or on its boundary."""
     corners = lattice_polygon(vertices)
-    if span(corners) > MAX_SPAN:
+    if _span(corners) > MAX_SPAN:
         raise ValueError(f"too large to list: the polygon spans over {MAX_SPAN:,} lattice steps")
     shape, xs = polygon(corners), [x for x, _ in corners]
     rows = ((x, *_slice(shape, 0, Fraction(x))) for x in range(min(xs), max(xs) + 1))
@@ -200,7 +200,7 @@ def lattice_points(vertices: Vertices) -> set[Cell]:
 
 def boundary_count(vertices: Vertices) -> int:
     """B, the number of lattice points on the boundary. An edge (dx, dy) adds gcd(dx, dy)."""
-    return sum(math.gcd(b[0] - a[0], b[1] - a[1]) for a, b in edges(lattice_polygon(vertices)))
+    return sum(math.gcd(b[0] - a[0], b[1] - a[1]) for a, b in _edges(lattice_polygon(vertices)))
 
 
 def point_count(vertices: Vertices) -> int:

@@ -16,6 +16,7 @@ import random
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache, reduce
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -31,9 +32,9 @@ _LEVELS = {
 
 
 def _whole(name: str, value: Any, least: int = 1) -> int:
-    if type(value) is not int or value < least:
+    if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < least:
         raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}")
-    return value
+    return int(value)
 
 
 def _fraction(name: str, value: Any) -> float:
@@ -63,10 +64,16 @@ def _rows(name: str, value: Any, form: str, types: tuple = (int,)) -> Tensor:
 def _side(side: int | None, n_embd: int, weights: Callable[[int], int], most: int) -> int:
     """Check a side, or take the largest that has a 4x MLP's weights, or 0.5% more."""
     if side is None:
-        return next((n for n in range(1, most) if weights(n + 1) > 1.005 * 8 * n_embd**2), most)
+        side = next(n for n in itertools.count(1) if weights(n + 1) > 1.005 * 8 * n_embd**2)
     if _whole("side", side) > most:
-        raise ValueError(f"side must be at most {most}, not {side}")
+        raise ValueError(f"side must be at most {most}, not {side}; give a smaller one")
     return side
+
+
+def _refuse_second_derivative() -> None:
+    """Autograd would leave a hand-written backward pass out of one, and say nothing."""
+    if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+        raise RuntimeError("this layer has no second derivative, so create_graph=True cannot work")
 
 
 def _wide(x: Tensor) -> Tensor:
@@ -87,14 +94,15 @@ class _States(nn.Module):
         self.table = nn.Buffer(table, persistent=False)
         self.resting = nn.Buffer(table[0] if resting is None else resting, persistent=False)
         self.now = nn.Buffer(self.resting.clone(), persistent=False)
+        self.set_step(None)
 
     def set_step(self, step: int | None, seed: int = 0, block: int = 0) -> None:
         if self.order == "random_per_block":  # evaluation, as step None, gets a draw of its own
-            row = random.Random(f"{seed} {block} {step}").choice(self.table)
+            row = self.table[random.Random(f"{seed} {block} {step}").randrange(len(self.table))]
         elif step is None:
             row = self.resting
         elif self.order == "random":
-            row = random.Random(f"{seed} {step}").choice(self.table)
+            row = self.table[random.Random(f"{seed} {step}").randrange(len(self.table))]
         else:
             row = self.table[step % len(self.table)]
         self.now.copy_(row)
@@ -216,7 +224,7 @@ class Hex(nn.Module):
             h = h * (7 / self.present.to(h.dtype)).sqrt()[:, None, None]
         a, b = (h + self.bias[..., None].to(h.dtype)).chunk(2, dim=1)
         y = self.proj_out((F.silu(a) * b).flatten(0, 1).T)
-        return _Transpose.apply(y.T).view(x.shape)
+        return _Transpose.apply(y.T).view(x.shape).clone()  # so that `y += x` is allowed
 
 
 # ------------------------------------------------------------------------------ swept shapes
@@ -788,8 +796,8 @@ class _Banded(torch.autograd.Function):
         return torch.cat(y).transpose(0, 1).flatten(0, 1).T.contiguous()
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None]:
+        _refuse_second_derivative()
         h, folded, factors = ctx.saved_tensors
         g = grad.T.contiguous().unflatten(0, (folded.size(2), -1)).transpose(0, 1)
         d_h, d_folded = torch.zeros_like(h), torch.zeros_like(folded)
@@ -846,6 +854,8 @@ def _levels(config: GPTConfig) -> list[tuple[int, int]]:
     if config.levels is None:
         return list(_LEVELS)
     rows = _rows("levels", config.levels, "(radius, channels)").tolist()
+    if max(radius for radius, _ in rows) > 64:
+        raise ValueError(f"levels are (radius, channels), with radii up to 64, not {config.levels}")
     return [(_whole("a radius", r, least=0), _whole("channels", c)) for r, c in rows]
 
 

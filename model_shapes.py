@@ -14,6 +14,7 @@ import math
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from functools import reduce
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -25,9 +26,9 @@ _MAX_CELLS = 2**23  # in one shape; beyond it the index tables alone take gigaby
 
 
 def _whole(name: str, value: Any, least: int = 1) -> int:
-    if type(value) is not int or value < least:
+    if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < least:
         raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}")
-    return value
+    return int(value)
 
 
 def _fraction(name: str, value: Any) -> float:
@@ -53,6 +54,12 @@ def _side(side: int | None, n_embd: int, sweeps: int, cells: Callable[[int], int
 def _fit(n_embd: int, weights: Callable[[int], int]) -> int:
     """The largest size with a 4x MLP's weights, or 0.5% more: this gives all the page's sizes."""
     return next(n for n in itertools.count(1) if weights(n + 1) > 1.005 * 8 * n_embd**2)
+
+
+def _refuse_second_derivative() -> None:
+    """Autograd would leave a hand-written backward pass out of one, and say nothing."""
+    if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+        raise RuntimeError("this layer has no second derivative, so create_graph=True cannot work")
 
 
 def _wide(x: Tensor) -> Tensor:
@@ -386,8 +393,8 @@ class _Convolve(torch.autograd.Function):
         return _cells(A * B, read, length)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None, None]:
+        _refuse_second_derivative()
         A, B, given, read = ctx.saved_tensors
         G = _spectrum(grad, read, ctx.length)
         d_a, d_b = (_cells(G * other.conj(), given, ctx.length) for other in (B, A))
@@ -613,8 +620,8 @@ class _Banded(torch.autograd.Function):
         return torch.cat(y).transpose(0, 1).flatten(0, 1).T.contiguous()
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None]:
+        _refuse_second_derivative()
         h, folded, factors = ctx.saved_tensors
         g = grad.T.contiguous().unflatten(0, (folded.size(2), -1)).transpose(0, 1)
         d_h, d_folded = torch.zeros_like(h), torch.zeros_like(folded)

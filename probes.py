@@ -21,6 +21,8 @@ from quantize import round_to_grid, round_with_best_clip
 from sample import generate
 from tables import plus_minus
 
+__all__: list[str] = []  # a part of the commands; it offers no names of its own
+
 _Rows = Iterator[tuple[str, str]]
 _DRAWS = 3  # whatever is random is the mean of this many tries
 

@@ -12,6 +12,8 @@ from typing import Any
 from paired import mean_and_margin
 from tables import escape, format_table, plus_minus
 
+__all__: list[str] = []  # a part of the commands; it offers no names of its own
+
 Run = dict[str, Any]
 UNITS = {"nats": "nats per token", "bpc": "bits per character", "bpb": "bits per byte"}
 

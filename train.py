@@ -28,12 +28,13 @@ import torch.distributed as dist
 from filelock import FileLock, Timeout
 from torch import Tensor
 from torch.nn import functional as F
+from torch.nn.parallel import DistributedDataParallel
 from tqdm import tqdm
 
 import checkpoint as ckpt
 from configurator import Config, load_config, parse_flags, run_command
 from evaluate import capped, score
-from hardware import choose_device, choose_dtype, why_not_compile
+from hardware import choose_device, choose_dtype, repeatable, why_not_compile
 from optimizers import build_optimizers, set_hyperparameters
 from prepare import Dataset, load_dataset
 from quantize import FewBit
@@ -64,7 +65,7 @@ class Trainer:
         if not self.why_uncompiled:
             self._forward = torch.compile(self._forward, dynamic=False)
         if dist.is_initialized():
-            self._forward = torch.nn.parallel.DistributedDataParallel(self._forward)
+            self._forward = DistributedDataParallel(self._forward)
 
     def step(self, x: Tensor, y: Tensor, step: int) -> float:
         """One update from a whole step's batch. Returns its mean loss."""
@@ -168,7 +169,7 @@ def train(config: Config) -> dict[str, Any]:
     precision = str(trainer.dtype).removeprefix("torch.")
     print(f"{trainer.n_parameters:,} parameters on {trainer.device}, {precision}, {compiling}")
 
-    with _own_folder(out_dir) if rank == 0 else nullcontext(), _repeatable(trainer.device):
+    with _own_folder(out_dir) if rank == 0 else nullcontext(), repeatable(trainer.device):
         progress = _Progress(ckpt.run_identity(config, data.fingerprint))
         if config.init_from == "resume":
             progress = _resume(trainer, data, progress.identity)
@@ -311,18 +312,6 @@ def _own_folder(out_dir: Path) -> Iterator[None]:
             yield
     except Timeout:
         raise ValueError(f"another run is using {out_dir}; choose another --out_dir") from None
-
-
-@contextmanager
-def _repeatable(device: torch.device) -> Iterator[None]:
-    """CPU threads would otherwise add up an embedding's gradient in any order, once compiled."""
-    before = torch.get_deterministic_debug_mode()
-    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
-    torch.set_deterministic_debug_mode("warn" if device.type == "cpu" else before)
-    try:
-        yield
-    finally:
-        torch.set_deterministic_debug_mode(before)
 
 
 @contextmanager

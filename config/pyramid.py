@@ -21,6 +21,7 @@ schedule = "one_cycle"
 weight_decay = 0.01
 decay_all = True
 grad_clip = 1.0
+unit = "bpc"
 
 # Without n_embd the model is the pyramid, 938 -> 762 -> 592 wide; with it, flat.
 seeds = [1, 2, 3]

@@ -22,6 +22,7 @@ schedule = "one_cycle"
 weight_decay = 0.01
 decay_all = True
 grad_clip = 1.0
+unit = "bpc"
 
 # Each layer sizes itself to the MLP's weights; at this width that gives the page's sizes.
 seeds = [1, 2, 3]

@@ -18,5 +18,6 @@ batch_size = 32
 max_iters = 5000
 eval_interval = 500
 
+unit = "bpb"
 seeds = [1, 2, 3]
 arms = {"swiglu": dict(ffn=dict(kind="swiglu", hidden=768)), "triplu": dict(ffn=ffn)}

@@ -1,4 +1,7 @@
+import inspect
 import itertools
+import re
+import sys
 
 import loops
 import pytest
@@ -256,6 +259,27 @@ def test_inductor_matches_loops():
     square = FFNS["square"](6, side=9).double()
     cases = [(square, lambda h: loops.square(h, square.weight))]
     loops.assert_compiled_matches(cases, "inductor", count=70)
+
+
+def test_both_model_files_hold_one_fast_path():
+    """So what tests/test_shapes.py shows of its copy holds here too."""
+    sources = [inspect.getsource(sys.modules[file]) for file in ("model_shapes", "model_pyramid")]
+    theirs, ours = (re.split("- the fused sweep|- the transformer", text)[1] for text in sources)
+    assert theirs == ours and "class _Fused" in ours
+
+
+@pytest.mark.parametrize("file, kind", [(model_shapes.FFNS, "hexconv"), (FFNS, "triangle")])
+def test_second_derivatives_are_refused(file, kind):
+    x = torch.randn(3, 16, requires_grad=True)
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.autograd.grad(file[kind](16)(x).sum(), x, create_graph=True)
+
+
+def test_sizes_past_the_limits_are_refused_and_never_capped():
+    with pytest.raises(ValueError, match="at most 1023"):
+        FFNS["square"](1600)
+    with pytest.raises(ValueError, match="radii up to 64"):
+        GPTConfig(11, 8, levels=[(938, 2), (762, 6)])
 
 
 @pytest.mark.parametrize("kind", FFNS)

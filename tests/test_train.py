@@ -20,7 +20,7 @@ import prepare
 import sample
 import train
 from checkpoint import build_model, load_checkpoint, load_model
-from configurator import Config
+from configurator import Config, load_config
 from evaluate import score, token_losses
 from optimizers import Muon, _beta1_at, learning_rate_at, weights
 from prepare import load_dataset
@@ -378,6 +378,15 @@ def test_without_a_gpu_or_a_compiler(tiny, tmp_path, monkeypatch, capsys):
     run(train, *tiny, "--device=auto", "--compile=true", f"--out_dir={tmp_path}")
     assert "on cpu, float32, uncompiled (no C++ compiler was found)" in capsys.readouterr().out
     assert "choose from cpu" in refusal(train, *tiny, "--device=cuda", f"--out_dir={tmp_path}")
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
+def test_only_long_cpu_runs_compile_by_default():
+    def compiles(path, n_parameters):
+        return not hardware.why_not_compile(load_config(path), torch.device("cpu"), n_parameters)
+
+    assert compiles("shapes.py", 120_000) and compiles("pyramid_map.py", 1_700_000)
+    assert not compiles("quickstart.py", 250_000)
 
 
 def test_apple_and_windows_run_uncompiled(monkeypatch):
