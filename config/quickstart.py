@@ -1,12 +1,12 @@
 """A first TriPLU model, on the language reference that ships with Python: no download.
 
-Cost: about a minute on 2 CPU cores. The recipe is a fast one, and is not the paper's.
+Cost: about a minute on 2 CPU cores. The recipe is that of shakespeare_char.py, not the paper's.
 """
 
 dataset = "python_docs"
 ffn = "triplu"
 n_layer = 2
-n_head = 4
+n_head = 3
 n_embd = 96
 block_size = 64
 rotary = True
@@ -14,12 +14,13 @@ qk_norm = True
 out_std = 0.0
 
 optimizer = "muon"
-learning_rate = 1e-2
+learning_rate = 5e-3
 schedule = "cosine"
-warmup_iters = 20
-beta2 = 0.99
+min_lr = 0
+beta1 = 0.8
+beta2 = 0.95
 batch_size = 16
-max_iters = 800
+max_iters = 700
 eval_interval = 100
 
 seeds = [1, 2, 3]
