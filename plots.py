@@ -71,6 +71,7 @@ def _curve(axes: Axes, runs: list[Run], x_key: str, unit: str, style: dict[str, 
         x, y = np.transpose(whole, (2, 0, 1))  # each (seed, evaluation)
         axes.plot(x.mean(0), y.mean(0), marker="o", markersize=3, linewidth=1.3, **style)
         axes.fill_between(x.mean(0), y.min(0), y.max(0), color=style["color"], alpha=0.15, lw=0)
+        axes.vlines(x.mean(0)[-1], y.min(0)[-1], y.max(0)[-1], style["color"], linewidth=1)
     for run in runs:
         if run["status"] != "finished" and run["history"]:  # it ends in a cross
             axes.plot(*zip(*points(run)), marker="x", markevery=[-1], linewidth=0.7, **style)
