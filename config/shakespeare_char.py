@@ -4,7 +4,7 @@ The `nanogpt` arm is that project's CPU recipe, which it reports at 1.88 nats. T
 positions, QK norm, zeroed output projections and Muon. Each has a SwiGLU twin, which separates the
 recipe's gain from the FFN's. Every arm evaluates once, at the end.
 For times: python study.py config/shakespeare_char.py --solo
-Cost: about half an hour for the study on 2 CPU cores.
+Cost: about 35 minutes for the study on 2 CPU cores.
 """
 
 dataset = "shakespeare"
