@@ -6,7 +6,7 @@ Cost: about a minute on 2 CPU cores. The recipe is that of shakespeare_char.py, 
 dataset = "python_docs"
 ffn = "triplu"
 n_layer = 2
-n_head = 3
+n_head = 2
 n_embd = 96
 block_size = 64
 rotary = True

@@ -46,7 +46,7 @@ def test_later_wins(tmp_path):
 
 def test_another_model_drops_only_what_it_cannot_read():
     config = from_flags("config/quickstart.py", "--model=shapes")
-    assert config.model_args == {"n_layer": 2, "n_head": 4, "n_embd": 96}
+    assert config.model_args == {"n_layer": 2, "n_head": 2, "n_embd": 96}
     config = from_flags("config/quickstart.py", "--model=shapes", "--arm=swiglu")
     assert config.model_args["ffn"] == "swiglu"
 
