@@ -9,11 +9,12 @@ Several folders give a column each. The experiments are in probes.py.
 import argparse
 import math
 import sys
+from pathlib import Path
 
 import torch
 from tqdm import tqdm
 
-from checkpoint import load_checkpoint, load_model
+from checkpoint import load_checkpoint, load_json, load_model, save_json
 from configurator import run_command
 from evaluate import capped
 from hardware import choose_device
@@ -49,6 +50,16 @@ def _whole_numbers(text: str) -> list[int]:
     return list(dict.fromkeys(map(int, text.split(","))))
 
 
+def _place_to_save(name: str) -> Path:
+    """Checked before the work. A slip of the hand must not replace a run's or a study's results."""
+    path = Path(name).expanduser()
+    if path.suffix != ".json" or not path.parent.is_dir():
+        raise ValueError(f"--save needs a .json file in a folder that exists, not {name!r}")
+    if path.exists() and "probe" not in load_json(path):
+        raise ValueError(f"{path} is not a probe's table; give --save another name")
+    return path
+
+
 def _parse(argv: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__,
@@ -67,6 +78,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     add("--weight_noise", type=float, default=0.2, help="for noise (default: 0.2)")
     add("--value_noise", type=float, default=0.5, help="for noise (default: 0.5)")
     add("--drop", type=float, default=0.2, help="for noise (default: 0.2)")
+    add("--save", metavar="FILE.json", help="also keep the table in this file")
     add("--seed", type=int, default=1)
     add("--device", default="auto")
     options = parser.parse_intermixed_args(argv)
@@ -79,6 +91,8 @@ def _parse(argv: list[str]) -> argparse.Namespace:
         )
     if options.blocks and options.probe in ("pmi", "noise", "arithmetic"):
         raise ValueError(f"--blocks does not apply to {options.probe}")
+    if options.save is not None:
+        options.save = _place_to_save(options.save)
     options.device = choose_device(options.device)
     return options
 
@@ -108,6 +122,8 @@ def main(argv: list[str]) -> None:
         for label in labels
     ]
     print(probe.__doc__, "", format_table(table), sep="\n")
+    if options.save:
+        save_json(options.save, dict(probe=options.probe, command=argv, columns=columns))
     for note in reasons:
         print(note, file=sys.stderr)
 

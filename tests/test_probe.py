@@ -8,7 +8,7 @@ from commands import SMALL_PYRAMID, metrics_in, refusal, run, weights_in
 import prepare
 import probe
 import train
-from checkpoint import load_checkpoint, load_model
+from checkpoint import load_checkpoint, load_json, load_model
 from evaluate import score
 from prepare import load_dataset
 from quantize import round_with_best_clip
@@ -192,3 +192,22 @@ def test_data_that_has_moved_can_be_named(train_one, tmp_path, probed):
     shutil.move(stored, tmp_path / "moved")
     assert "--dataset" in refusal(probe, "pmi", "--out_dir", folder)
     assert probed("pmi", folder, "--dataset", tmp_path / "moved") == expected
+
+
+def test_a_saved_table_is_the_printed_one(trained, probed, tmp_path):
+    path = tmp_path / "table.json"
+    probed("noise", trained, "--eval_tokens=200", f"--save={path}")
+    printed = probed("ablate", trained, "--eval_tokens=200", f"--save={path}")
+    saved = load_json(path)
+    assert saved["probe"] == "ablate" and "--eval_tokens=200" in saved["command"]
+    cells = saved["columns"][str(trained)]
+    assert {label: [float(cell)] for label, cell in cells.items()} == printed
+
+
+def test_saving_replaces_nothing_but_a_probes_table(trained, tmp_path):
+    shutil.copy(trained / "result.json", tmp_path)
+    (tmp_path / "mine.json").write_text("[1]")
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    for path in [*before, tmp_path / "best.pt", tmp_path / "missing/table.json"]:
+        assert path.name in refusal(probe, "noise", "--out_dir", trained, f"--save={path}")
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
