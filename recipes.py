@@ -156,6 +156,15 @@ def _wikitext(path: Path) -> Splits:
         ) from error
 
 
+def _wikitext_1mb(path: Path) -> Splits:
+    """The start of each split, without the blank lines around WikiText's headings."""
+    sizes = dict(train=1_000_000, val=200_000, heldout=200_000)
+    return {
+        name: byte_prefix(filter(str.strip, io.StringIO("".join(text))), sizes[name])
+        for name, text in _wikitext(path).items()
+    }
+
+
 def _arithmetic_lite() -> Splits:
     """Ours: lines such as 12+34=46 and 7*8=56, for numbers below 100, split 80 / 10 / 10."""
     rng = random.Random(0)
@@ -204,6 +213,7 @@ RECIPES = {
         _stories_50mb, (replace(_STORIES_TRAIN, prefix=50_000_004), _STORIES_VALID), "bpe"
     ),
     "wikitext2": Recipe(_wikitext, (_WIKITEXT,), "bpe"),
+    "wikitext2_1mb": Recipe(_wikitext_1mb, (_WIKITEXT,), "bpe"),
     "arithmetic_lite": Recipe(_arithmetic_lite),
 }
 

@@ -315,3 +315,14 @@ def test_wikitext_comes_from_its_zip(text, tmp_path, serve):
     serve("wikitext2", archive.getvalue())
     run(prepare, "wikitext2", "--out_dir", tmp_path / "d", "--vocab_size", 270)
     assert list(texts(load_dataset(tmp_path / "d")).values()) == list(parts.values())
+
+
+def test_short_wikitext_is_a_prefix_without_blank_lines(tmp_path):
+    line = " é" * 33 + "\n"  # 100 bytes
+    with zipfile.ZipFile(tmp_path / "wiki.zip", "w") as writer:
+        for name in ("train", "valid", "test"):
+            writer.writestr(f"wikitext-2-raw/wiki.{name}.raw", f" \n{line}" * 11_000)
+    splits = recipes.recipe_splits("wikitext2_1mb", tmp_path, [tmp_path / "wiki.zip"])
+    assert ["".join(chunks) for chunks in splits.values()] == [
+        line * count for count in (10_000, 2_000, 2_000)
+    ]
