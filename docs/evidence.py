@@ -1,0 +1,155 @@
+"""Read a stored study and its probes, and say whether the numbers bear a comparison out."""
+
+import math
+import re
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import mean
+
+import numpy as np
+
+from checkpoint import load_json
+from paired import mean_and_margin
+from report import Run, best_arms, loss_key
+
+__all__: list[str] = []  # a part of write_results.py; it offers no names of its own
+
+# From weakest to strongest. A claim with several parts gets the verdict of its weakest.
+VERDICTS = FAILS, NOT_RUN, NOISE, HOLDS = "does not hold", "not run", "within noise", "holds"
+PAGE_NOISE = 0.05  # bits per character: the page calls a smaller gap between single runs nothing
+
+
+class NotRun(Exception):
+    """A study, an arm or a probe that a claim needs is not among the results."""
+
+
+@dataclass(frozen=True)
+class Finding:
+    text: str
+    verdict: str
+
+
+@dataclass(frozen=True)
+class Score:
+    """One number for each seed. A loss is infinite where the run diverged."""
+
+    name: str
+    by_seed: dict[int, float]
+
+    def __add__(self, other: "Score") -> "Score":
+        return Score(self.name, {seed: a + b for seed, a, b in self._pairs(other)})
+
+    def __sub__(self, other: "Score") -> "Score":
+        return Score(self.name, {seed: a - b for seed, a, b in self._pairs(other)})
+
+    def named(self, name: str) -> "Score":
+        return Score(name, self.by_seed)
+
+    def _pairs(self, other: "Score") -> list[tuple[int, float, float]]:
+        if self.by_seed.keys() != other.by_seed.keys():
+            raise ValueError(f"{self.name} and {other.name} do not have the same seeds")
+        return [(seed, value, other.by_seed[seed]) for seed, value in self.by_seed.items()]
+
+
+class Study:
+    """A folder of results/: a study.json, and beside it the tables of `probe.py --save`."""
+
+    def __init__(self, folder: Path) -> None:
+        if not (folder / "study.json").exists():
+            raise NotRun
+        self.folder, self.stored = folder, load_json(folder / "study.json")
+        self.commands = [shlex.join(["study.py", *self.stored["command"]])]
+
+    def runs(self, arm: str) -> list[Run]:
+        runs = {one.name: one.runs for one in best_arms(self.stored)}.get(arm, [])
+        if not runs or any(run["status"] == "failed" for run in runs):  # a crash is no evidence
+            raise NotRun
+        return runs
+
+    def __getitem__(self, arm: str) -> Score:
+        return self.loss(arm)
+
+    def loss(self, arm: str, split: str = "val", final: bool = False) -> Score:
+        """At the best checkpoint, or at the final one."""
+
+        def of(run: Run) -> float:
+            if run["status"] != "finished":
+                return math.inf
+            line = run["history"][-1] if final else run["best"]
+            return line[loss_key(self.stored["unit"], split)]
+
+        return Score(arm, {run["seed"]: of(run) for run in self.runs(arm)})
+
+    def loss_after(self, arm: str, share: float) -> Score:
+        """After this share of the steps, on a straight line between the evaluations around it."""
+
+        def of(run: Run) -> float:
+            if run["status"] != "finished":
+                return math.inf
+            steps = [line["step"] for line in run["history"]]
+            losses = [line[loss_key(self.stored["unit"])] for line in run["history"]]
+            return float(np.interp(share * steps[-1], steps, losses))
+
+        return Score(arm, {run["seed"]: of(run) for run in self.runs(arm)})
+
+    def was_probed(self, name: str, arm: str) -> bool:
+        """A probe leaves out the runs to which it does not apply."""
+        folders = load_json(self.folder / f"{name}.json")["columns"]
+        return any(Path(folder).name.startswith(f"{arm}-seed") for folder in folders)
+
+    def probe(self, name: str, arm: str, label: str, number: int = 0) -> Score:
+        """From the row that starts with `label`: the first number in each cell, or a later one."""
+        if not (path := self.folder / f"{name}.json").exists():
+            raise NotRun
+        saved, by_seed = load_json(path), {}
+        flags = [word for word in saved["command"] if re.match("--(?!out_dir|save)", word)]
+        if (command := shlex.join(["probe.py", saved["probe"], *flags])) not in self.commands:
+            self.commands.append(command)
+        columns = {Path(folder).name: cells for folder, cells in saved["columns"].items()}
+        for run in self.runs(arm):
+            if (cells := columns.get(f"{arm}-seed{run['seed']}")) is None:
+                raise NotRun
+            (row,) = [label] if label in cells else [row for row in cells if row.startswith(label)]
+            by_seed[run["seed"]] = float(re.findall(r"-?\d+\.\d+", cells[row])[number])
+        return Score(arm, by_seed)
+
+
+def step_cost(arm: str) -> float:
+    """A pyramid arm's compiled step over the transformer's, as speed.md has it from bench.py."""
+    page = Path(__file__).with_name("speed.md").read_text("utf-8")
+    table = page.partition("### The pyramid")[2].partition("###")[0]
+    (ratio,) = re.findall(rf"(?m)^\| `{arm}` \|[^|]*\| ([\d.]+)x", table)
+    return float(ratio)
+
+
+def lower(a: Score, b: Score) -> Finding:
+    """The claim that `a` is below `b`."""
+    if broken := _diverged(a, b):
+        return Finding(broken, FAILS if _diverged(a) else HOLDS)
+    text, gap, margin = _compare(a, b)
+    margin = PAGE_NOISE if margin is None else margin
+    return Finding(text, HOLDS if gap + margin < 0 else FAILS if gap - margin >= 0 else NOISE)
+
+
+def level(a: Score, b: Score, tolerance: float = PAGE_NOISE) -> Finding:
+    """The claim that `a` matches `b`. A wide interval around zero does not show that."""
+    if broken := _diverged(a, b):
+        return Finding(broken, FAILS)
+    text, gap, margin = _compare(a, b)
+    near, far = abs(gap) - (margin or 0), abs(gap) + (margin or 0)
+    return Finding(text, HOLDS if far <= tolerance else FAILS if near > tolerance else NOISE)
+
+
+def _diverged(*scores: Score) -> str:
+    counts = [(s, sum(not math.isfinite(v) for v in s.by_seed.values())) for s in scores]
+    return ", ".join(f"{s.name} diverged in {n} of {len(s.by_seed)}" for s, n in counts if n)
+
+
+def _compare(a: Score, b: Score) -> tuple[str, float, float | None]:
+    gaps = list((a - b).by_seed.values())
+    gap, margin = mean_and_margin(gaps)
+    means = " vs ".join(f"{s.name} {mean(s.by_seed.values()):.3f}" for s in (a, b))
+    wins = f"lower in {sum(gap < 0 for gap in gaps)} of {len(gaps)}"
+    spread = ", one seed" if margin is None else f" ± {margin:.3f}, {wins}"
+    return f"{means}: {gap:+.3f}{spread}", gap, margin

@@ -1,0 +1,136 @@
+import math
+import random
+import re
+
+import pytest
+from claims import TABLES, Claim, _at_equal_time
+from commands import ROOT
+from evidence import FAILS, HOLDS, NOISE, NOT_RUN, Score, Study, level, lower, step_cost
+from write_results import _rewritten, _row
+
+from checkpoint import save_json
+from configurator import read_config_file
+
+CLAIMS = [claim for table in TABLES.values() for claim in table]
+
+
+def score(*values):
+    return Score("arm", dict(enumerate(values)))
+
+
+def store(folder, **losses):
+    """A study whose arms have these best losses at seeds 1, 2, ... A word is a run's bad ending."""
+    runs = [
+        dict(arm=arm, seed=seed, learning_rate=1e-3)
+        | dict(status=loss if isinstance(loss, str) else "finished")
+        | ({} if isinstance(loss, str) else dict(best=dict(val_loss=loss, heldout_loss=loss + 1)))
+        | ({} if isinstance(loss, str) else dict(history=[dict(val_loss=loss + 2)]))
+        for arm in losses
+        for seed, loss in enumerate(losses[arm], start=1)
+    ]
+    folder.mkdir(exist_ok=True)
+    save_json(folder / "study.json", dict(command=["mine.py", "--x=1"], unit="nats", runs=runs))
+    return Study(folder)
+
+
+@pytest.mark.parametrize(
+    "gaps, is_lower, is_level",
+    [
+        ((-0.11, -0.10, -0.09), HOLDS, FAILS),  # the interval is ± 0.025
+        ((0.11, 0.10, 0.09), FAILS, FAILS),
+        ((-0.03, -0.02, -0.01), NOISE, HOLDS),  # lower in every seed, and yet not shown to be
+        ((-0.1, 0.0, 0.1), NOISE, NOISE),  # a mean of zero does not show a match
+        ((0, 0, 0), FAILS, HOLDS),
+        ((-0.06,), HOLDS, FAILS),
+        ((-0.04,), NOISE, HOLDS),
+        ((0.06,), FAILS, FAILS),
+    ],
+)
+def test_verdicts(gaps, is_lower, is_level):
+    a, b = score(*gaps), score(*[0] * len(gaps))
+    assert (lower(a, b).verdict, level(a, b).verdict) == (is_lower, is_level)
+
+
+def test_a_verdict_turns_over_with_its_claim_and_ignores_what_seeds_share():
+    rng, opposite, seen = random.Random(0), {HOLDS: FAILS, FAILS: HOLDS, NOISE: NOISE}, set()
+    for _ in range(40):
+        a, b, shared = (
+            score(*(rng.gauss(centre, 0.1) for _ in range(3)))
+            for centre in (rng.uniform(-1, 1), 0, 5)
+        )
+        seen.add(verdict := lower(a, b).verdict)
+        assert lower(b, a).verdict == opposite[verdict]
+        assert lower(a + shared, b + shared).verdict == verdict
+    assert seen == set(opposite)
+
+
+def test_a_diverged_arm_loses_whatever_its_other_seeds_did(tmp_path):
+    study = store(tmp_path, wild=[0.1, "diverged", 0.1], calm=[1, 1, 1])
+    assert study["wild"].by_seed[2] == math.inf
+    finding = lower(study["wild"], study["calm"])
+    assert (finding.text, finding.verdict) == ("wild diverged in 1 of 3", FAILS)
+    assert lower(study["calm"], study["wild"]).verdict == HOLDS
+
+
+def test_scores_come_from_the_right_split_row_and_seed(tmp_path):
+    study = store(tmp_path, a=[1, 2])
+    assert study.loss("a", "heldout").by_seed == {1: 2, 2: 3}
+    assert study.loss("a", final=True).by_seed == {1: 3, 2: 4}
+    columns = {
+        f"out/x/a-seed{n}": {"cut, more": "9.9", "cut": f"-0.{n} (a random 18%: +{n}.5)"}
+        for n in (2, 1)
+    }
+    command = ["trim", "--out_dir", *columns, "--blocks=1", "--save=trim.json"]
+    save_json(tmp_path / "trim.json", dict(probe="trim", command=command, columns=columns))
+    assert study.probe("trim", "a", "cut").by_seed == {1: -0.1, 2: -0.2}
+    assert study.probe("trim", "a", "cut", 1).by_seed == {1: 1.5, 2: 2.5}
+    assert study.commands == ["study.py mine.py --x=1", "probe.py trim --blocks=1"]
+
+
+def test_at_equal_time_only_the_slower_arm_is_cut_short(tmp_path):
+    study = store(tmp_path, transformer=[1], triangle_wrap=[1])
+    for run in study.stored["runs"]:
+        run["history"] = [dict(step=step, val_loss=9 - step / 50) for step in (50, 100, 200)]
+    quick, slow = _at_equal_time(study, "transformer", "triangle_wrap")
+    assert step_cost("transformer") == 1 < step_cost("triangle_wrap") < 2
+    assert quick.by_seed == {1: 5}
+    assert slow.by_seed[1] == pytest.approx(9 - 4 / step_cost("triangle_wrap"))
+
+
+def test_a_row_has_its_weakest_verdict_and_missing_evidence_is_not_run(tmp_path):
+    def verdict(measure, name="x"):
+        return _row(Claim("", "", name, measure), tmp_path)[3].strip("*")
+
+    store(tmp_path / "x", a=[1], b=[2], crashed=["failed"])
+    assert verdict(lambda s: [lower(s["a"], s["b"])]) == HOLDS
+    assert verdict(lambda s: [lower(s["a"], s["b"]), lower(s["b"], s["a"])]) == FAILS
+    assert verdict(lambda s: [lower(s["a"], s["b"])], "absent") == NOT_RUN
+    assert verdict(lambda s: [lower(s["a"], s["absent"])]) == NOT_RUN
+    assert verdict(lambda s: [lower(s["a"], s["crashed"])]) == NOT_RUN
+    assert verdict(lambda s: [lower(s["a"], s.probe("trim", "b", "cut"))]) == NOT_RUN
+
+
+def test_claims_name_arms_that_their_configs_have():
+    class Configured:
+        def __init__(self, name):
+            self.arms = read_config_file(ROOT / f"config/{name}.py")["arms"]
+
+        def loss(self, arm, *args, **options):
+            assert arm in self.arms
+            return score(1.0)
+
+        __getitem__ = loss_after = loss
+
+        def probe(self, name, arm, *args):
+            return self.loss(arm)
+
+    for claim in CLAIMS:
+        studies = [Configured(name) for name in claim.studies.split()]
+        assert claim.measure(*studies), claim.text
+
+
+def test_the_page_is_what_the_results_give():
+    page = (ROOT / "docs/results.md").read_text(encoding="utf-8")
+    emptied = re.sub(r"(?m)^\| .*\| (\*\*.*\*\*|not run) \|.*\n", "", page)
+    assert len(page.splitlines()) - len(emptied.splitlines()) == len(CLAIMS)
+    assert _rewritten(emptied, ROOT / "results") == page, "run python docs/write_results.py"
