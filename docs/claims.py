@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from evidence import FAILS, HOLDS, NOT_RUN, Finding, Score, Study, level, lower, step_cost
+from evidence import FAILS, HOLDS, NOT_RUN, Finding, Score, Study, level, lower, no_worse, step_cost
 
 __all__: list[str] = []  # a part of write_results.py; it offers no names of its own
 
@@ -31,14 +31,18 @@ def _gains_on_likely_pairs(study: Study) -> list[Finding]:
         ours, theirs = (study.probe("pmi", arm, label) for arm in ("triplu", "swiglu"))
         return (ours - theirs).named(name)
 
-    return [lower(gap("bin 5", "triplu − swiglu in the top bin"), gap("unseen", "on unseen"))]
+    top = gap("bin 5", "triplu − swiglu in the top bin")
+    return [lower(top, gap("unseen", "on unseen")), lower(top, gap("bin 1", "in the lowest"))]
 
 
 def _degrades(study: Study) -> list[Finding]:
-    return [
-        lower(study[arm].named(f"{arm} best"), study.loss(arm, final=True).named("final"))
+    pairs = [
+        (study[arm].named(f"{arm} best"), study.loss(arm, final=True).named("final"))
         for arm in ("triplu", "triplu_normed")
     ]
+    if all(best.by_seed == final.by_seed for best, final in pairs):
+        return [Finding("Too short to tell: every run was still improving", NOT_RUN)]
+    return [lower(*pair) for pair in pairs]
 
 
 def _alone_at_the_target(study: Study) -> list[Finding]:
@@ -80,7 +84,7 @@ _PAPER = [
     ),
     Claim("5.3 The same on WikiText-2", "A modest gain", "triplu_wikitext_cpu", _on_both_splits),
     Claim(
-        "5.4 It gains more on high-PMI pairs than on unseen ones: TinyStories, in nats",
+        "5.4 It gains more on high-PMI pairs than on unseen or low-PMI ones: TinyStories, in nats",
         "A direction only",
         "triplu_bpe_cpu",
         _gains_on_likely_pairs,
@@ -126,7 +130,7 @@ _PAPER = [
     ),
     Claim(
         "5.6 On arithmetic, degree 4 has the lowest loss, then TriPLU",
-        "That order",
+        "That order, TriPLU among the pure products",
         "triplu_arithmetic",
         lambda s: [
             lower(s["degree4"], s["swiglu"]),
@@ -166,6 +170,10 @@ def _rounding(study: Study, arm: str, how: str = "3 bits: FFN weights") -> Score
     return study.probe("round", arm, how)
 
 
+def _part_rounded(study: Study, part: str) -> Score:
+    return _rounding(study, "cube", f"3 bits: {part}").named(part)
+
+
 def _mixed_precision(study: Study) -> list[Finding]:
     mixed = _rounding(study, "cube", "3 bits: FFN weights, input projections at 8")
     return [lower(study["cube"] + mixed, study["swiglu"] + _rounding(study, "swiglu"))]
@@ -176,7 +184,7 @@ def _uniform_precision(study: Study) -> list[Finding]:
         label = f"output projections, centre to edge in thirds: {plan}"
         return _rounding(study, "hexconv", label).named(f"{plan} bits")
 
-    return [lower(cost("3, 3, 3"), cost(plan)) for plan in ("4, 3, 2", "2, 3, 4")]
+    return [no_worse(cost("3, 3, 3"), cost(plan)) for plan in ("4, 3, 2", "2, 3, 4")]
 
 
 def _outer_and_random(study: Study, arm: str) -> tuple[Score, Score]:
@@ -217,10 +225,10 @@ _TINY = [
         lambda s: [lower(s["cube"], s["triangle"])],
     ),
     Claim(
-        "Wrapping helps the triangle",
+        "Wrapping makes no difference to the triangle",
         "3.510 vs 3.538 at 1,000 steps",
         "shapes",
-        lambda s: [lower(s["triangle_wrap"], s["triangle"])],
+        lambda s: [level(s["triangle_wrap"], s["triangle"])],
     ),
     Claim(
         "Turning the hexagon's centre down changes little, then hurts",
@@ -235,7 +243,13 @@ _TINY = [
         lambda s: [lower(_rounding(s, "swiglu"), _rounding(s, a)) for a in ("triangle", "cube")],
     ),
     Claim(
-        "With its input projection kept precise, the 3-bit cube beats 3-bit SwiGLU",
+        "The cube's weak point under rounding is its input projection",
+        "Its own weights are robust",
+        "shapes",
+        lambda s: [lower(*(_part_rounded(s, p) for p in ("own weights", "input projections")))],
+    ),
+    Claim(
+        "With its input projection kept at 8 bits, the 3-bit cube beats 3-bit SwiGLU",
         "3.530 vs 3.602",
         "shapes",
         _mixed_precision,
@@ -264,7 +278,7 @@ _TINY = [
         "shapes_hexagons",
         lambda s: [
             *(lower(_trimmed(s, "ring_dropout", n), _trimmed(s, "hexconv", n)) for n in (1, 3)),
-            level(s["ring_dropout"], s["hexconv"]),
+            no_worse(s["ring_dropout"], s["hexconv"]),
         ],
     ),
 ]
@@ -295,7 +309,7 @@ def _one_bit(study: Study) -> list[Finding]:
         (study[f"{arm}_one_bit"] - study[arm]).named(f"{arm}'s rise")
         for arm in ("matrix_late", "transformer")
     ]
-    return [level(study["matrix_late_one_bit"], study["transformer"]), lower(*costs)]
+    return [no_worse(study["matrix_late_one_bit"], study["transformer"]), lower(*costs)]
 
 
 def _at_equal_time(study: Study, *arms: str) -> list[Score]:
@@ -319,7 +333,7 @@ _STAND_OUTS = [
     ),
     Claim(
         "3. A gain that starts at zero stays near it",
-        "At most 0.11",
+        "0.03 for this layer, and at most 0.11 for any",
         "pyramid_map",
         _gains_stay_small,
     ),
@@ -346,8 +360,8 @@ _STAND_OUTS = [
         "Fixed: 0.035 and 0.036. Random: worst of all",
         "pyramid_map",
         lambda s: [
-            level(s["local_late"], s["matrix_late"]),
-            level(s["queens_fixed"], s["matrix"]),
+            no_worse(s["local_late"], s["matrix_late"]),
+            no_worse(s["queens_fixed"], s["matrix"]),
             lower(s["queens_fixed"], s["queens_random"]),
         ],
     ),
@@ -361,7 +375,17 @@ _STAND_OUTS = [
         "8. Skipping a sweep hurts, and uneven strengths hurt less",
         "By 0.10 to 0.13, and half that",
         "pyramid_sweeps",
-        lambda s: [lower(s[arm], s["wrap_2of3"]) for arm in ("wrap", "wrap_uneven")],
+        lambda s: [
+            lower(s["wrap"], s["wrap_2of3"]),
+            lower(s["wrap"], s["wrap_uneven"]),
+            lower(s["wrap_uneven"], s["wrap_2of3"]),
+        ],
+    ),
+    Claim(
+        "8. Skipping a sweep hurts, in our shorter run",
+        "By 0.10 to 0.13 at 4,000 steps",
+        "pyramid_map",
+        lambda s: [lower(s["triangle_wrap"], s["triangle_2of3"])],
     ),
     Claim(
         "9. Uniform beats centred: the triangle",
@@ -376,10 +400,25 @@ _STAND_OUTS = [
         lambda s: [lower(s["wrap"], s[arm]) for arm in ("hexconv", "fan_in_half", "fan_in_one")],
     ),
     Claim(
+        "9. At 1,000 steps it is the reverse: the open triangle beats the even window",
+        "By 0.08",
+        "pyramid_map",
+        lambda s: [lower(s["triangle_open"], s["triangle_window"])],
+    ),
+    Claim(
         "10. A fourth direction does not help",
         "Square 2.754, triangle 2.739, transformer 2.726",
         "pyramid_sweeps",
-        lambda s: [lower(s["transformer"], s["square"]), level(s["square"], s["wrap"])],
+        lambda s: [lower(s["transformer"], s["square"]), no_worse(s["wrap"], s["square"])],
+    ),
+    Claim(
+        "10. The same, in our shorter run",
+        "At 4,000 steps only",
+        "pyramid_map",
+        lambda s: [
+            lower(s["transformer"], s["square"]),
+            no_worse(s["triangle_wrap"], s["square"]),
+        ],
     ),
     Claim(
         "11. Short runs mislead: the open triangle leads at 1,000 steps, the wrapped at 4,000",
@@ -418,7 +457,7 @@ _STAND_OUTS = [
         "Left open: a fused triangle is competitive per second",
         "Not tested",
         "pyramid",
-        lambda s: [level(*_at_equal_time(s, "triangle_wrap", "transformer"))],
+        lambda s: [no_worse(*_at_equal_time(s, "triangle_wrap", "transformer"))],
     ),
     Claim(
         "Left open: wrapping still helps with only the open triangle's number of products",

@@ -22,6 +22,8 @@ def _rates(study: Study) -> Figure:
     axes.set_xticks(rates, [f"{rate:g}" for rate in rates])
     axes.minorticks_off()
     axes.legend(frameon=False)
+    lowest = min(run["best"]["val_loss"] for run in stored)
+    axes.set_ylim(lowest - 0.02, lowest + 0.33)  # the worst rates would hide the gaps that matter
     _tidy(axes, "learning rate", "best validation loss (nats), seed 1")
     return figure
 

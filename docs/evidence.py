@@ -110,8 +110,12 @@ class Study:
         for run in self.runs(arm):
             if (cells := columns.get(f"{arm}-seed{run['seed']}")) is None:
                 raise NotRun
-            (row,) = [label] if label in cells else [row for row in cells if row.startswith(label)]
-            by_seed[run["seed"]] = float(re.findall(r"-?\d+\.\d+", cells[row])[number])
+            # "block 1, 2" must not find "block 1, 2, 3".
+            start = re.compile(re.escape(label) + r"(?!\d|, \d)")
+            rows = [label] if label in cells else list(filter(start.match, cells))
+            if len(rows) != 1:
+                raise ValueError(f"{path} needs one row {label!r} for {arm}, and has {len(rows)}")
+            by_seed[run["seed"]] = float(re.findall(r"-?\d+\.\d+", cells[rows[0]])[number])
         return Score(arm, by_seed)
 
 
@@ -138,7 +142,18 @@ def level(a: Score, b: Score, tolerance: float = PAGE_NOISE) -> Finding:
         return Finding(broken, FAILS)
     text, gap, margin = _compare(a, b)
     near, far = abs(gap) - (margin or 0), abs(gap) + (margin or 0)
-    return Finding(text, HOLDS if far <= tolerance else FAILS if near > tolerance else NOISE)
+    verdict = HOLDS if far <= tolerance else FAILS if near > tolerance else NOISE
+    return Finding(f"Level? {text}", verdict)
+
+
+def no_worse(a: Score, b: Score) -> Finding:
+    """The claim that `a` is level with `b`, or below it by any amount."""
+    if _diverged(a, b):
+        return lower(a, b)
+    text, gap, margin = _compare(a, b)
+    best, worst = gap - (margin or 0), gap + (margin or 0)
+    verdict = HOLDS if worst <= PAGE_NOISE else FAILS if best > PAGE_NOISE else NOISE
+    return Finding(f"No worse? {text}", verdict)
 
 
 def _diverged(*scores: Score) -> str:

@@ -5,7 +5,7 @@ import re
 import pytest
 from claims import TABLES, Claim, _at_equal_time
 from commands import ROOT
-from evidence import FAILS, HOLDS, NOISE, NOT_RUN, Score, Study, level, lower, step_cost
+from evidence import FAILS, HOLDS, NOISE, NOT_RUN, Score, Study, level, lower, no_worse, step_cost
 from write_results import _rewritten, _row
 
 from checkpoint import save_json
@@ -51,6 +51,14 @@ def test_verdicts(gaps, is_lower, is_level):
     assert (lower(a, b).verdict, level(a, b).verdict) == (is_lower, is_level)
 
 
+@pytest.mark.parametrize(
+    "gaps, verdict",
+    [((-0.3, -0.2, -0.25), HOLDS), ((0.04,), HOLDS), ((0, 0.1, 0), NOISE), ((0.06,), FAILS)],
+)
+def test_no_worse_allows_any_win_and_only_a_small_loss(gaps, verdict):
+    assert no_worse(score(*gaps), score(*[0] * len(gaps))).verdict == verdict
+
+
 def test_a_verdict_turns_over_with_its_claim_and_ignores_what_seeds_share():
     rng, opposite, seen = random.Random(0), {HOLDS: FAILS, FAILS: HOLDS, NOISE: NOISE}, set()
     for _ in range(40):
@@ -85,6 +93,14 @@ def test_scores_come_from_the_right_split_row_and_seed(tmp_path):
     assert study.probe("trim", "a", "cut").by_seed == {1: -0.1, 2: -0.2}
     assert study.probe("trim", "a", "cut", 1).by_seed == {1: 1.5, 2: 2.5}
     assert study.commands == ["study.py mine.py --x=1", "probe.py trim --blocks=1"]
+
+
+def test_a_probe_of_more_blocks_is_not_taken_for_the_one_asked_for(tmp_path):
+    study = store(tmp_path, a=[1])
+    columns = {"out/x/a-seed1": {"FFN off in block 1, 2, 3": "+2.0"}}
+    save_json(tmp_path / "ablate.json", dict(probe="ablate", command=[], columns=columns))
+    with pytest.raises(ValueError, match="needs one row 'FFN off in block 1, 2'"):
+        study.probe("ablate", "a", "FFN off in block 1, 2")
 
 
 def test_at_equal_time_only_the_slower_arm_is_cut_short(tmp_path):
