@@ -71,12 +71,12 @@ def _map(study: Study) -> Figure:
     ablate.margins(x=0.15)
     _tidy(ablate, "rise with the FFNs of blocks 1 and 2 off", "")
 
-    for label, row, marker, colour in [
+    for label, start, marker, colour in [
         ("noisy weights", "weights times", "o", _COLOURS[0]),
         ("noisy values", "values plus", "s", _COLOURS[3]),
         ("dropped values", "20% of values", "^", _COLOURS[4]),
     ]:
-        noise.plot(probed("noise", row), range(len(arms)), marker, color=colour, label=label)
+        noise.plot(probed("noise", start), range(len(arms)), marker, color=colour, label=label)
     noise.set_xlim(left=0)
     figure.legend(loc="outside upper right", ncols=3, frameon=False)
     _tidy(noise, "rise under noise", "")
