@@ -71,18 +71,15 @@ def _map(study: Study) -> Figure:
     ablate.margins(x=0.15)
     _tidy(ablate, "rise with the FFNs of blocks 1 and 2 off", "")
 
-    if (study.folder / "noise.json").exists():
-        for label, start, marker, colour in [
-            ("noisy weights", "weights times", "o", _COLOURS[0]),
-            ("noisy values", "values plus", "s", _COLOURS[3]),
-            ("dropped values", "20% of values", "^", _COLOURS[4]),
-        ]:
-            noise.plot(probed("noise", start), range(len(arms)), marker, color=colour, label=label)
-        noise.set_xlim(left=0)
-        figure.legend(loc="outside upper right", ncols=3, frameon=False)
-        _tidy(noise, "rise under noise", "")
-    else:
-        noise.remove()
+    for label, start, marker, colour in [
+        ("noisy weights", "weights times", "o", _COLOURS[0]),
+        ("noisy values", "values plus", "s", _COLOURS[3]),
+        ("dropped values", "20% of values", "^", _COLOURS[4]),
+    ]:
+        noise.plot(probed("noise", start), range(len(arms)), marker, color=colour, label=label)
+    noise.set_xlim(left=0)
+    figure.legend(loc="outside upper right", ncols=3, frameon=False)
+    _tidy(noise, "rise under noise", "")
     figure.suptitle("Bits per character; lower is better", x=0.01, ha="left", size=10)
     return figure
 
