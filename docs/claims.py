@@ -63,6 +63,7 @@ def _most_right_answers(study: Study) -> list[Finding]:
 
 
 _DEGREES = ["swiglu", "degree2", "triplu", "degree4"]
+_OTHER_PRODUCTS = ["log_power", "hard_sign", "integer_power", "attention_product"]
 _PAPER = [
     Claim(
         "5.1 TriPLU beats SwiGLU by characters",
@@ -155,6 +156,12 @@ _PAPER = [
         "1.1026 vs 1.1017",
         "triplu_char",
         lambda s: [level(s["degree2"], s["swiglu"], _PAPER_TIE)],
+    ),
+    Claim(
+        "From section 3: power units and a product in attention do worse than TriPLU",
+        "Weaker, and harder to optimise",
+        "triplu_negative",
+        lambda s: [lower(s["triplu"], s[arm]) for arm in _OTHER_PRODUCTS],
     ),
 ]
 
