@@ -33,27 +33,28 @@ def plot_run(history: list[dict[str, float]], path: Path) -> None:
 
 
 def plot_study(study: dict[str, Any], path: Path) -> None:
-    """Loss against steps, loss against seconds, and the paired differences, which are the key."""
+    """Loss against steps and, if timed, seconds; then the paired differences, which are the key."""
     arms, unit = best_arms(study), study["unit"]
-    figure = Figure(figsize=(12, max(3.6, 1 + 0.27 * len(arms))), layout="constrained")
-    by_step, by_second, gaps = figure.subplots(1, 3)
-    by_second.sharey(by_step)
+    # Runs that were side by side have no times that count.
+    timed = any(run["solo"] for arm in arms for run in arm.runs)
+    size = (12 if timed else 9, max(3.6, 1 + 0.27 * len(arms)))
+    figure = Figure(figsize=size, layout="constrained")
+    by_step, *by_second, gaps = figure.subplots(1, 3 if timed else 2)
     for number, arm in enumerate(arms):
         turn, colour = divmod(number, len(_COLOURS))
         style = dict(color=_COLOURS[colour], linestyle=_DASHES[turn % len(_DASHES)])
         _curve(by_step, arm.runs, "step", unit, style)
-        _curve(by_second, [run for run in arm.runs if run["solo"]], "seconds", unit, style)
+        if timed:
+            _curve(by_second[0], [run for run in arm.runs if run["solo"]], "seconds", unit, style)
         _difference(gaps, number, arm, arms[0], unit, style)
-    if not by_second.lines:
-        note = "No run had the machine to itself.\nFor times, use --solo."
-        by_second.text(0.5, 0.5, note, ha="center", color="0.4", transform=by_second.transAxes)
-        by_second.set_xticks([])
+    if timed:
+        by_second[0].sharey(by_step)
+        by_second[0].set_title("Runs that had the machine to themselves", fontsize=10)
+        _tidy(by_second[0], "seconds of training", "")
     by_step.xaxis.set_major_locator(MaxNLocator(6, integer=True))
     _tidy(by_step, "step", f"validation loss ({UNITS[unit]})")
-    _tidy(by_second, "seconds of training", "")
     _tidy(gaps, "best loss minus the first arm's", "")
     by_step.set_title("Mean and range over seeds", fontsize=10)
-    by_second.set_title("Runs that had the machine to themselves", fontsize=10)
     gaps.set_title("Each seed, and the mean's 95% interval", fontsize=10)
     gaps.axvline(0, color="0.5", linewidth=0.8, zorder=1)
     gaps.xaxis.set_major_locator(MaxNLocator(5))
@@ -80,7 +81,7 @@ def _curve(axes: Axes, runs: list[Run], x_key: str, unit: str, style: dict[str, 
 def _difference(
     axes: Axes, row: int, arm: Arm, baseline: Arm, unit: str, style: dict[str, Any]
 ) -> None:
-    # A stroke of the arm's line beside its name makes this panel the legend of the other two.
+    # A stroke of the arm's line beside its name makes this panel the legend of the others.
     beside = dict[str, Any](transform=axes.get_yaxis_transform(), clip_on=False)
     axes.plot([-0.1, -0.02], [row, row], linewidth=2, scalex=False, **style, **beside)
     if arm is not baseline and (gaps := arm.differences(baseline, unit)):
