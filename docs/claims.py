@@ -31,7 +31,7 @@ def _gains_on_likely_pairs(study: Study) -> list[Finding]:
         ours, theirs = (study.probe("pmi", arm, label) for arm in ("triplu", "swiglu"))
         return (ours - theirs).named(name)
 
-    top = gap("bin 5", "triplu − swiglu in the top bin")
+    top = gap("bin 5", "gap in the top bin")
     return [lower(top, gap("unseen", "on unseen")), lower(top, gap("bin 1", "in the lowest"))]
 
 
@@ -97,7 +97,7 @@ _PAPER = [
         _gains_on_likely_pairs,
     ),
     Claim(
-        "5.5 At a hot rate the normalised product has the best checkpoint",
+        "5.5 At a hot rate the normalised product has the best checkpoint (ours was barely hot)",
         "Best of all arms",
         "triplu_norm_cpu",
         lambda s: [lower(s["triplu_normed"], s[arm]) for arm in ("triplu", "swiglu")],
@@ -256,7 +256,7 @@ _TINY = [
         lambda s: [lower(*(_part_rounded(s, p) for p in ("own weights", "input projections")))],
     ),
     Claim(
-        "With its input projection kept at 8 bits, the 3-bit cube beats 3-bit SwiGLU",
+        "With its input projection kept at 8 bits, the 3-bit cube beats 3-bit SwiGLU of like size",
         "3.530 vs 3.602",
         "shapes",
         _mixed_precision,
@@ -284,7 +284,7 @@ _TINY = [
         "Not tested",
         "shapes_hexagons",
         lambda s: [
-            *(lower(_trimmed(s, "ring_dropout", n), _trimmed(s, "hexconv", n)) for n in (1, 3)),
+            *(lower(_trimmed(s, "ring_dropout", n), _trimmed(s, "hexconv", n)) for n in (1, 2, 3)),
             no_worse(s["ring_dropout"], s["hexconv"]),
         ],
     ),
@@ -357,8 +357,8 @@ _STAND_OUTS = [
         lambda s: [lower(s["gain"], s["transformer"])],
     ),
     Claim(
-        "5. It is behind per second (we time the one with no early FFNs)",
-        "By 0.12 after 100 s",
+        "5. It is behind per second (ours: no early FFNs, at 1,000 steps; for 4,000, see below)",
+        "By 0.12 after 100 s, or 1,250 of its steps",
         "pyramid_map",
         lambda s: [lower(*_at_equal_time(s, "transformer", "matrix_late"))],
     ),
@@ -390,7 +390,7 @@ _STAND_OUTS = [
     ),
     Claim(
         "8. Skipping a sweep hurts, in our shorter run",
-        "By 0.10 to 0.13 at 4,000 steps",
+        "By 0.102",
         "pyramid_map",
         lambda s: [lower(s["triangle_wrap"], s["triangle_2of3"])],
     ),
@@ -428,8 +428,8 @@ _STAND_OUTS = [
         ],
     ),
     Claim(
-        "11. Short runs mislead: the open triangle leads at 1,000 steps, the wrapped at 4,000",
-        "By 0.056, then 0.039",
+        "11. The example of a misleading short run: open leads at 1,000 steps, wrapped at 4,000",
+        "By 0.034, then 0.039",
         "pyramid_map pyramid",
         lambda short, long: [
             lower(short["triangle_open"], short["triangle_wrap"]),

@@ -24,13 +24,15 @@ def _rates(study: Study) -> Figure:
     axes.legend(frameon=False)
     lowest = min(run["best"]["val_loss"] for run in stored)
     axes.set_ylim(lowest - 0.02, lowest + 0.33)  # the worst rates would hide the gaps that matter
-    _tidy(axes, "learning rate", "best validation loss (nats), seed 1")
+    axes.set_title("The worst losses are off the top", fontsize=10)
+    _tidy(axes, "learning rate (the paper's is 0.0003)", "best validation loss (nats), seed 1")
     return figure
 
 
 def _pyramid(study: Study) -> Figure:
-    figure = Figure(figsize=(10, 3.8), layout="constrained")
-    by_step, by_time = figure.subplots(1, 2, sharey=True)
+    figure = Figure(figsize=(12, 3.8), layout="constrained")
+    by_step, by_time, gaps = figure.subplots(1, 3)
+    by_time.sharey(by_step)
     for arm, colour in zip(best_arms(study.stored), _COLOURS):
         cost = step_cost(arm.name)
         runs = [
@@ -40,9 +42,16 @@ def _pyramid(study: Study) -> Figure:
         _curve(by_step, runs, "step", "bpc", dict(color=colour))
         _curve(by_time, runs, "time", "bpc", dict(color=colour))
         by_time.plot([], [], color=colour, label=f"{arm.name}, {cost:.2f}× a step")
+        steps = [line["step"] for line in arm.runs[0]["history"]]
+        behind = [
+            study.loss_after(arm.name, share) - study.loss_after("transformer", share)
+            for share in (step / steps[-1] for step in steps)
+        ]
+        gaps.plot(steps, [mean(gap.by_seed.values()) for gap in behind], ".-", color=colour)
     by_time.legend(frameon=False)
     _tidy(by_step, "step", "validation loss (bits per character)")
     _tidy(by_time, "time, in steps of the transformer", "")
+    _tidy(gaps, "step", "mean loss minus the transformer's")
     return figure
 
 
@@ -60,7 +69,7 @@ def _map(study: Study) -> Figure:
     gaps.bar_label(bars, fmt="%+.3f", padding=3, size=8)
     gaps.margins(x=0.18, y=0.01)
     gaps.invert_yaxis()
-    _tidy(gaps, "loss minus the transformer's (grey: noise)", "")
+    _tidy(gaps, "loss minus the transformer's (left is better; grey is noise)", "")
 
     for row, arm in enumerate(arms):
         if study.was_probed("ablate", arm):
@@ -68,7 +77,7 @@ def _map(study: Study) -> Figure:
             ablate.bar_label(ablate.barh(row, rise, color=_COLOURS[2]), fmt="%.2f", padding=3)
         else:
             ablate.text(0, row, " no FFN there", va="center", color="0.4", size=8)
-    ablate.margins(x=0.15)
+    ablate.margins(x=0.2)
     _tidy(ablate, "rise with the FFNs of blocks 1 and 2 off", "")
 
     for label, start, marker, colour in [
@@ -80,7 +89,9 @@ def _map(study: Study) -> Figure:
     noise.set_xlim(left=0)
     figure.legend(loc="outside upper right", ncols=3, frameon=False)
     _tidy(noise, "rise under noise", "")
-    figure.suptitle("Bits per character; lower is better", x=0.01, ha="left", size=10)
+    figure.suptitle(
+        "Bits per character, after 1,000 steps with one seed", x=0.01, ha="left", size=10
+    )
     return figure
 
 
