@@ -39,18 +39,20 @@ def plot_study(study: dict[str, Any], path: Path) -> None:
     timed = any(run["solo"] for arm in arms for run in arm.runs)
     size = (12 if timed else 9, max(3.6, 1 + 0.27 * len(arms)))
     figure = Figure(figsize=size, layout="constrained")
-    by_step, *by_second, gaps = figure.subplots(1, 3 if timed else 2)
+    if timed:
+        by_step, by_second, gaps = figure.subplots(1, 3)
+        by_second.sharey(by_step)
+        by_second.set_title("Runs that had the machine to themselves", fontsize=10)
+        _tidy(by_second, "seconds of training", "")
+    else:
+        by_step, gaps = figure.subplots(1, 2)
     for number, arm in enumerate(arms):
         turn, colour = divmod(number, len(_COLOURS))
         style = dict(color=_COLOURS[colour], linestyle=_DASHES[turn % len(_DASHES)])
         _curve(by_step, arm.runs, "step", unit, style)
         if timed:
-            _curve(by_second[0], [run for run in arm.runs if run["solo"]], "seconds", unit, style)
+            _curve(by_second, [run for run in arm.runs if run["solo"]], "seconds", unit, style)
         _difference(gaps, number, arm, arms[0], unit, style)
-    if timed:
-        by_second[0].sharey(by_step)
-        by_second[0].set_title("Runs that had the machine to themselves", fontsize=10)
-        _tidy(by_second[0], "seconds of training", "")
     by_step.xaxis.set_major_locator(MaxNLocator(6, integer=True))
     _tidy(by_step, "step", f"validation loss ({UNITS[unit]})")
     _tidy(gaps, "best loss minus the first arm's", "")
