@@ -414,6 +414,12 @@ def _stored(x: Tensor) -> Tensor:
     return x.as_strided(x.shape, x.stride())
 
 
+def _copy(x: Tensor) -> Tensor:
+    """What a Function returns. contiguous() may copy nothing, and torch 2.11 compiles a Function
+    that returns an alias of its own intermediate to a gradient of zero (pytorch issue 180642)."""
+    return x.clone(memory_format=torch.contiguous_format)
+
+
 def _group(keys: Tensor, values: Tensor, n_keys: int, padding: int | Tensor) -> Tensor:
     """A table whose row k lists the values that have key k, and then padding."""
     keys, order = keys.sort(stable=True)
@@ -538,7 +544,7 @@ def _to_blocks(x: Tensor, parts: int) -> Tensor:
 def _from_blocks(parts: list[list[Tensor]], tokens: int) -> Tensor:
     """Join the runs of features within each part, then the parts, and undo _to_blocks."""
     x = torch.cat([torch.cat(runs, 1) for runs in parts], 2)
-    return x.mT.flatten(0, 1)[:tokens].contiguous()
+    return _copy(x.mT.flatten(0, 1)[:tokens])
 
 
 def _times(x: Tensor, h: Tensor, factors: Tensor) -> Tensor:
@@ -617,7 +623,7 @@ class _Banded(torch.autograd.Function):
             folded[a:b, :n].mT @ _product(F.embedding(j, h) for j in factors[a:b, :n].unbind(2))
             for a, b, n in bands
         ]
-        return torch.cat(y).transpose(0, 1).flatten(0, 1).T.contiguous()
+        return _copy(torch.cat(y).transpose(0, 1).flatten(0, 1).T)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None]:

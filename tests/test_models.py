@@ -34,6 +34,21 @@ def test_a_layer_drops_into_any_transformer(model, kind):
     assert precise.dtype == torch.float64 and (rough - precise).norm() < 0.05 * precise.norm()
 
 
+@pytest.mark.parametrize("count", [64, 100])
+@pytest.mark.parametrize("model, kind", [pair for pair in KINDS if pair[0] != "triplu"])
+def test_compiling_changes_no_gradient(model, kind, count):
+    """Torch 2.11 silently zeroes the gradient of a Function that returns its own intermediate."""
+    torch.compiler.reset()
+    layer = model_file(model).FFNS[kind](14, **({"radius": 1} if kind == "hex" else {}))
+    x = torch.randn(count, 14, requires_grad=True)
+    compiled = torch.compile(layer, backend="aot_eager", fullgraph=True, dynamic=False)
+    expected, actual = (
+        torch.autograd.grad(run(x).square().sum(), [x, *layer.parameters()])
+        for run in (layer, compiled)
+    )
+    assert all((a - b).norm() < 1e-4 * b.norm() for a, b in zip(actual, expected))
+
+
 @pytest.mark.parametrize("model, kind", KINDS)
 def test_every_kind_is_causal_trains_and_samples(tiny, tmp_path, capsys, model, kind):
     flags = [*small_flags(tiny, model, kind), "--eval_tokens=64", "--max_iters=8"]
