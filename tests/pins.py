@@ -102,16 +102,15 @@ def flags():
         raise SystemExit
 
     for command in ("prepare", "sample", "probe", "bench"):
-        with mock.patch.object(argparse.ArgumentParser, "parse_known_args", note):
-            with mock.patch.object(argparse.ArgumentParser, "parse_intermixed_args", note):  # noqa: SIM117
-                with suppress(SystemExit):
-                    importlib.import_module(command).main([])
+        spies = dict(parse_known_args=note, parse_intermixed_args=note)
+        with mock.patch.multiple(argparse.ArgumentParser, **spies), suppress(SystemExit):
+            importlib.import_module(command).main([])
     for command in ("study", *(f"math_shapes {c}" for c in ("closure", "pick", "ring", "hex"))):
         script, *words = command.split()
         main = importlib.import_module(script).main
-        with redirect_stdout(StringIO()) as text, suppress(SystemExit):  # noqa: SIM117
-            with mock.patch.object(sys, "argv", [script, *words, "--help"]):
-                main() if words else main(["--help"])
+        argv = mock.patch.object(sys, "argv", [script, *words, "--help"])
+        with redirect_stdout(StringIO()) as text, suppress(SystemExit), argv:
+            main() if words else main(["--help"])
         found[command] = sorted(set(re.findall(r"--\w+", text.getvalue())))
     return found
 

@@ -1,4 +1,4 @@
-"""Programs and checkpoints of a release keep working. Never make tests/released again: add to it."""
+"""What was released keeps working. Never make tests/released again: add to it."""
 
 import importlib
 import json
