@@ -3,7 +3,7 @@
     python probe.py round --out_dir=out/quickstart
     python probe.py pmi --out_dir out/triplu_char/swiglu-seed1 out/triplu_char/triplu-seed1
 
-Several folders give a column each. The experiments are in probes.py.
+Several folders give a column each. The experiments are in lab/probes.py.
 """
 
 import argparse
@@ -18,10 +18,9 @@ from checkpoint import load_checkpoint, load_json, load_model, save_json
 from configurator import run_command
 from evaluate import capped
 from hardware import choose_device
-from interventions import Subject
+from lab.probes import PROBES, Subject
+from lab.tables import format_table
 from prepare import load_dataset
-from probes import PROBES
-from tables import format_table
 
 
 def _open_run(folder: str, options: argparse.Namespace) -> Subject:

@@ -45,9 +45,9 @@ from configurator import (
 )
 from evaluate import capped
 from hardware import choose_device, why_not_compile
-from plots import plot_study
+from lab.plots import plot_study
+from lab.report import format_study
 from prepare import load_dataset
-from report import format_study
 
 
 def multiplications_per_token(model: nn.Module) -> int:

@@ -285,7 +285,7 @@ def _finish(trainer: Trainer, data: Dataset, progress: _Progress, status: str) -
         heldout = f", heldout {best['heldout_loss']:.4f}" if "heldout_loss" in best else ""
         print(f"best: val {best['val_loss']:.4f}{heldout} at step {best['step']}, in {out_dir}")
     if best and trainer.config.plot:
-        from plots import plot_run  # here, since importing matplotlib takes a second
+        from lab.plots import plot_run  # here, since importing matplotlib takes a second
 
         plot_run(progress.history, out_dir / "loss.png")
     return result

@@ -8,8 +8,8 @@ from commands import ROOT, metrics_in
 from checkpoint import load_checkpoint, load_json, load_model
 from configurator import Config
 from evaluate import score
+from lab.report import format_study
 from prepare import load_dataset
-from report import format_study
 from train import train
 
 STORED = ROOT / "tests/format1"

@@ -7,14 +7,14 @@ import sys
 
 import pytest
 
-import math_cli
 import math_shapes
+from lab import math_cli
 
 
 @pytest.fixture
 def run(capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("math_report._RANDOM_PATTERNS", 100)
+    monkeypatch.setattr("lab.math_report._RANDOM_PATTERNS", 100)
 
     def output(command):
         math_cli.run(shlex.split(command))

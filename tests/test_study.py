@@ -14,10 +14,10 @@ import study
 import train
 from checkpoint import build_model, load_json
 from configurator import load_config
+from lab.plots import plot_study
+from lab.report import best_arms, format_study, verdict
+from lab.tables import format_table
 from paired import grouped_mean_and_margin, mean_and_margin
-from plots import plot_study
-from report import best_arms, format_study, verdict
-from tables import format_table
 
 # ---- Statistics and the report, on runs with known answers ----
 

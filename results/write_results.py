@@ -1,4 +1,4 @@
-"""Rebuild the tables and figures of results.md from results/:  python docs/write_results.py
+"""Rebuild the tables and figures of results.md from results/:  python results/write_results.py
 
 Only what stands between `<!-- table: NAME -->` and `<!-- end -->` is replaced.
 """
@@ -13,7 +13,7 @@ from claims import TABLES, Claim  # noqa: E402
 from draw_results import draw  # noqa: E402
 from evidence import NOT_RUN, VERDICTS, Finding, NotRun, Study  # noqa: E402
 
-from plots import plot_study  # noqa: E402
+from lab.plots import plot_study  # noqa: E402
 
 
 def _row(claim: Claim, results: Path) -> list[str]:

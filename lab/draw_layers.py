@@ -1,4 +1,4 @@
-"""Draw the pictures of layers.md into docs/img:  python docs/draw_layers.py
+"""Draw the pictures of layers.md into docs/img:  python lab/draw_layers.py
 
 The triangles, squares, hexagons and matrices are not sketches: each asks the real layer which
 weights or inputs one output depends on.
@@ -34,7 +34,7 @@ def _panels(titles: list[str], height: float = 2.9, **options: Any) -> Any:
 
 
 def _save(name: str) -> None:
-    plt.savefig(Path(__file__).parent / "img" / f"layer_{name}.png", dpi=100)
+    plt.savefig(Path(__file__).parent.parent / "docs/img" / f"layer_{name}.png", dpi=100)
     plt.close()
 
 
@@ -136,7 +136,7 @@ def _matrices(name: str, cases: dict[str, dict], m: int = 10, y: int = 4, x: int
 
 
 if __name__ == "__main__":
-    (Path(__file__).parent / "img").mkdir(exist_ok=True)
+    (Path(__file__).parent.parent / "docs/img").mkdir(exist_ok=True)
     _sweeps()
     _solids()
     _hexconv()

@@ -8,8 +8,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from lab.report import UNITS, Arm, Run, best_arms, loss_key, verdict
 from paired import mean_and_margin
-from report import UNITS, Arm, Run, best_arms, loss_key, verdict
 
 __all__: list[str] = []  # a part of the commands; it offers no names of its own
 

@@ -1,10 +1,15 @@
-"""The sources' experiments on a trained model. Each yields the (label, value) rows of a table."""
+"""The experiments of probe.py: disturb a trained model from outside, and measure what that costs.
+
+`Subject.rise` does the disturbing. Each experiment yields the (label, value) rows of a table.
+"""
 
 import itertools
 import re
 from argparse import Namespace
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import cached_property, partial
 from statistics import mean
 from typing import Any
 
@@ -12,19 +17,96 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from checkpoint import load_model
-from evaluate import token_losses
-from interventions import Subject, zeroing
+from checkpoint import Model, load_model
+from evaluate import score, token_losses
+from lab.tables import plus_minus
 from optimizers import weights
 from paired import grouped_mean_and_margin
+from prepare import Dataset
 from quantize import round_to_grid, round_with_best_clip
 from sample import generate
-from tables import plus_minus
 
 __all__: list[str] = []  # a part of the commands; it offers no names of its own
 
 _Rows = Iterator[tuple[str, str]]
+_Change = Callable[[Tensor], Tensor]
 _DRAWS = 3  # whatever is random is the mean of this many tries
+
+
+@dataclass
+class Subject:
+    """A checkpoint's model, with the tokens that it is scored on."""
+
+    checkpoint: dict[str, Any]
+    model: Model
+    data: Dataset
+    tokens: np.ndarray
+
+    @cached_property
+    def baseline(self) -> float:
+        return self.loss(self.model)
+
+    def loss(self, model: Model) -> float:
+        """In bits per character, the page's unit."""
+        return score(model, self.tokens, model.config.block_size, self.data.tokenizer)["bpc"]
+
+    def ffns(self, blocks: list[int] | None = None) -> dict[int, Any]:
+        """The feed-forward layers by block, counted from 1 as the page does."""
+        numbered = dict(enumerate((block.ffn for block in self.model.blocks), start=1))
+        if stray := [number for number in blocks or [] if number not in numbered]:
+            raise ValueError(f"there is no block {stray[0]}; they run from 1 to {len(numbered)}")
+        return {n: numbered[n] for n in blocks or numbered if numbered[n] is not None}
+
+    @torch.no_grad()
+    def rise(
+        self,
+        values: Mapping[Tensor, Tensor] | None = None,
+        inputs: Mapping[nn.Module, _Change] | None = None,
+        outputs: Mapping[nn.Module, _Change] | None = None,
+    ) -> float:
+        """How far the loss rises with new values in some tensors, and with some modules' inputs
+        or outputs changed. The model is put back afterwards."""
+        baseline = self.baseline
+        with ExitStack() as undo:
+            for tensor, value in (values or {}).items():
+                undo.callback(tensor.copy_, tensor.clone())
+                tensor.copy_(value)
+            for module, change in (inputs or {}).items():
+                undo.enter_context(module.register_forward_pre_hook(partial(_on_input, change)))
+            for module, change in (outputs or {}).items():
+                undo.enter_context(module.register_forward_hook(partial(_on_output, change)))
+            return self.loss(self.model) - baseline
+
+    def mean_squares(self, inputs: list[nn.Module], outputs: list[nn.Module]) -> list[Tensor]:
+        """The mean square of each feature, at these modules' inputs and then at those outputs."""
+        totals: list[Any] = [0.0] * (len(inputs) + len(outputs))
+
+        def watch(index: int, x: Tensor) -> Tensor:
+            totals[index] += x.reshape(-1, x.shape[-1]).square().sum(0)
+            return x
+
+        watchers = [partial(watch, index) for index in range(len(totals))]
+        self.rise(None, dict(zip(inputs, watchers)), dict(zip(outputs, watchers[len(inputs) :])))
+        return [total / (len(self.tokens) - 1) for total in totals]
+
+
+def _on_input(change: _Change, module: nn.Module, args: tuple[Tensor]) -> Tensor:
+    return change(args[0])
+
+
+def _on_output(change: _Change, module: nn.Module, args: tuple[Tensor], output: Tensor) -> Tensor:
+    return change(output)
+
+
+def _zeroing(features: Tensor | slice) -> _Change:
+    """Switch off these entries of the last axis."""
+
+    def change(x: Tensor) -> Tensor:
+        x = x.clone()
+        x[..., features] = 0
+        return x
+
+    return change
 
 
 def _pmi(subject: Subject, options: Namespace) -> _Rows:
@@ -158,7 +240,7 @@ def _ablate(subject: Subject, options: Namespace) -> _Rows:
         yield f"FFN off in block {', '.join(map(str, group))}", f"{rise:+.4f}"
     swept = [ffn for ffn in ffns.values() if getattr(ffn, "sweeps", 1) > 1]
     for s in range(max((ffn.sweeps for ffn in swept), default=0)):
-        off = {ffn.proj_out: zeroing(slice(s * ffn.side, (s + 1) * ffn.side)) for ffn in swept}
+        off = {ffn.proj_out: _zeroing(slice(s * ffn.side, (s + 1) * ffn.side)) for ffn in swept}
         yield f"sweep {s + 1} off", f"{subject.rise(inputs=off):+.4f}"
 
     blocks = {n: subject.model.blocks[n - 1] for n in ffns}
@@ -184,7 +266,7 @@ def _trim(subject: Subject, options: Namespace) -> _Rows:
         raise ValueError("only hexagons have rings, and only open triangles long and short lines")
 
     def cost(dropped: dict[Any, Tensor]) -> float:
-        return subject.rise(inputs={ffn.proj_out: zeroing(at) for ffn, at in dropped.items()})
+        return subject.rise(inputs={ffn.proj_out: _zeroing(at) for ffn, at in dropped.items()})
 
     def against_random(dropped: dict[Any, Tensor]) -> str:
         sizes = {ffn: len((rings | lines)[ffn]) for ffn in dropped}

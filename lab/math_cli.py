@@ -9,7 +9,7 @@ from fractions import Fraction
 from pathlib import Path
 from typing import NoReturn
 
-import math_report
+from lab import math_report
 from math_experiments import LATTICES
 from math_search import MAX_SECONDS
 

@@ -10,8 +10,8 @@ from statistics import mean
 import numpy as np
 
 from checkpoint import load_json
+from lab.report import Run, best_arms, loss_key
 from paired import mean_and_margin
-from report import Run, best_arms, loss_key
 
 __all__: list[str] = []  # a part of write_results.py; it offers no names of its own
 
@@ -121,7 +121,7 @@ class Study:
 
 def step_cost(arm: str) -> float:
     """A pyramid arm's compiled step over the transformer's, as speed.md has it from bench.py."""
-    page = Path(__file__).with_name("speed.md").read_text("utf-8")
+    page = (Path(__file__).parent.parent / "docs/speed.md").read_text("utf-8")
     table = page.partition("### The pyramid")[2].partition("###")[0]
     (ratio,) = re.findall(rf"(?m)^\| `{arm}` \|[^|]*\| ([\d.]+)x", table)
     return float(ratio)

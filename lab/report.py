@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from statistics import mean
 from typing import Any
 
+from lab.tables import escape, format_table, plus_minus
 from paired import mean_and_margin
-from tables import escape, format_table, plus_minus
 
 __all__: list[str] = []  # a part of the commands; it offers no names of its own
 

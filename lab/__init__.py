@@ -1,0 +1,1 @@
+"""What only the experiments use: tables, plots, probes and drawings. It offers no names."""
