@@ -4,8 +4,11 @@ import json
 import shlex
 import subprocess
 import sys
+from collections import Counter
 
+import numpy as np
 import pytest
+from matplotlib.figure import Figure
 
 import math_shapes
 from lab import math_cli
@@ -14,19 +17,32 @@ from lab import math_cli
 @pytest.fixture
 def run(capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("lab.math_report._RANDOM_PATTERNS", 100)
+    monkeypatch.setattr("lab.math_cli._RANDOM_PATTERNS", 100)
 
     def output(command):
         math_cli.run(shlex.split(command))
-        return " ".join(capsys.readouterr().out.split())
+        return " ".join(capsys.readouterr().out.replace("|", "").split())
 
     return output
+
+
+@pytest.fixture
+def figures(monkeypatch):
+    """Each figure that is saved, by its file's name."""
+    saved, save = {}, Figure.savefig
+
+    def spy(figure, path, **options):
+        save(figure, path, **options)
+        saved[path.name] = figure
+
+    monkeypatch.setattr(Figure, "savefig", spy)
+    return saved
 
 
 def test_the_script_runs_from_any_folder(tmp_path):
     command = [sys.executable, math_shapes.__file__, "ring"]
     text = subprocess.run(command, cwd=tmp_path, capture_output=True, check=True).stdout
-    assert b"5 32 16 24 31 yes 24 to 31" in b" ".join(text.split())
+    assert b"5 32 16 24 31 yes 24 to 31" in b" ".join(text.replace(b"|", b"").split())
     assert all(mark in text for mark in (b"[proved]", b"[numerical]", b"[cited]"))
 
 
@@ -34,11 +50,14 @@ def test_the_script_runs_from_any_folder(tmp_path):
     "command, expected",
     [
         ("closure", "x ≤ y, x ≤ 0.7, y ≥ 0.3 5 stable yes 0.09467"),
+        ("closure --polygon '0,1 1/2,.5 1, 1'", "your polygon 3 stable"),
         ("pick", "gaps for 0 of 300"),
+        ("pick --polygon '0,0 1,0 0,1'", "shape ∣P∣ B naive 4∣P∣ − B − 3"),
         ("hex", "rings 1, 3 20.41 6"),
         ("hex --radius 1", "ring 1 4.43 2"),
         ("pick --polygon '0,0 1000000000,0 0,1'", "too large"),
         ("pick --polygon '0,0 1,0 1000,1'", "your polygon 3 3 9 6 6"),  # x^2000 underflows
+        ("ring --search random", "Found 7 terms"),
         ("ring --search drop-one --tries 2 --steps 5", "No exact fit"),
     ],
 )
@@ -46,26 +65,48 @@ def test_tables(run, command, expected):
     assert expected in run(command)
 
 
-@pytest.mark.parametrize(
-    "command, expected",
-    [
-        ("closure --polygon '0,1 1/2,.5 1, 1'", "your polygon 3 stable"),
-        ("pick --polygon '-2,0 2,0 -2,4' --lattice triangular", "15 12 225 45 45"),
-        ("ring --k 4", "4 16 16 – 16 yes 16"),
-        ("ring --search symmetric", "Found 7 terms"),
-        ("hex --radius 2 --rings 1 4", "rings 1, 4"),
-    ],
-)
-def test_the_users_own_case_is_printed_and_drawn(run, tmp_path, command, expected):
-    assert expected in run(f"{command} --plot picture.svg")
-    assert (tmp_path / "picture.svg").read_text(encoding="utf-8").count("<path") > 20
+def test_your_shape_is_drawn_with_its_powers(run, figures):
+    assert "your polygon 3 nilpotent" in run("closure --polygon '0,1/4 0, 1 .75,1' --plot a.svg")
+    panels = figures["a.svg"].axes
+    for axes, gap in zip(panels, (0.25, 0.5, 0.75)):  # y ≥ x + gap, with columns to the right
+        assert set(map(tuple, axes.patches[0].xy)) == {(gap, 0), (1, 0), (1, 1 - gap)}
+    assert panels[3].get_xlabel() == "$R^8$, density 0.00"
 
 
-def test_a_search_saves_its_record(run, tmp_path):
-    run("ring --search random --save record.json")
+def test_your_polygon_is_drawn_with_its_points_on_your_lattice(run, figures):
+    text = run("pick --polygon '-2,0 2,0 -2,4' --lattice triangular --plot a.png")
+    assert "15 12 225 45 45" in text
+    for axes, side, points in zip(figures["a.png"].axes, (4, 4, 8), (15, 15, 45), strict=True):
+        assert np.hypot(*np.diff(axes.patches[0].xy, axis=0).T) == pytest.approx([side] * 3)
+        colours = Counter(map(tuple, axes.collections[-1].get_facecolors()))
+        assert sorted(colours.values()) == [points - 3 * side, 3 * side]  # inside, boundary
+
+
+def test_your_ring_is_drawn_with_coefficients_that_make_its_trace(run, figures):
+    assert "4 16 16 – 16 yes 16" in run("ring --k 4 --plot a.pdf")
+    wheel, table = figures["a.pdf"].axes
+    assert len(wheel.texts) == 4 and "at least 16 products" in wheel.get_title()
+    drawn = np.array(table.collections[0].get_array())  # (4k, rank)
+    assert math_shapes.is_ring_decomposition(np.hsplit(drawn.T, 4))
+
+
+def test_a_search_saves_and_draws_its_record(run, figures, tmp_path):
+    assert "Found 7 terms" in run("ring --search symmetric --save record.json --plot a.svg")
     record = json.loads((tmp_path / "record.json").read_text())
-    assert record["rank"] == len(record["factors"][0]) == 7
-    assert record["path"][0]["error"] < 1e-20
+    (fit,) = record["path"]
+    assert record["rank"] == len(record["factors"][0]) == 7 and fit["error"] < 1e-20
+    restarts, probe = figures["a.svg"].axes
+    assert list(restarts.lines[0].get_ydata()) == record["restart_errors"]
+    assert probe.lines[0].get_xydata().tolist() == [[fit["largest_term"], fit["error"]]]
+
+
+def test_your_mask_is_drawn_under_the_products(run, figures):
+    assert "rings 1, 3" in run("hex --radius 3 --rings 1 3 --plot a.svg")
+    plain, wrapped, _, mask = (axes.collections[0] for axes in figures["a.svg"].axes)
+    assert (plain.get_array().min(), plain.get_array().max()) == (1, 37)
+    assert wrapped.get_array().tolist() == [37] * 37
+    colours = Counter(map(tuple, mask.get_facecolors()))
+    assert sorted(colours.values()) == [1, 12, 6 + 18]  # the cell, ring 2, rings 1 and 3
 
 
 @pytest.mark.parametrize(
