@@ -480,4 +480,4 @@ _STAND_OUTS = [
     ),
 ]
 
-TABLES = {"paper": _PAPER, "tiny": _TINY, "stand-outs": _STAND_OUTS}
+TABLES = {"paper": _PAPER, "tiny": _TINY, "stand_outs": _STAND_OUTS}

@@ -1,4 +1,4 @@
-"""The figures of results.md that a study's own study.png does not give."""
+"""The figures of docs/results.md that a study's own study.png does not give."""
 
 from pathlib import Path
 from statistics import mean

@@ -18,6 +18,7 @@ __all__: list[str] = []  # a part of write_results.py; it offers no names of its
 # From weakest to strongest. A claim with several parts gets the verdict of its weakest.
 VERDICTS = FAILS, NOT_RUN, NOISE, HOLDS = "does not hold", "not run", "within noise", "holds"
 PAGE_NOISE = 0.05  # bits per character: the page calls a smaller gap between single runs nothing
+STEP_COSTS = Path(__file__).parent / "pyramid/step_costs.json"
 
 
 class NotRun(Exception):
@@ -120,11 +121,8 @@ class Study:
 
 
 def step_cost(arm: str) -> float:
-    """A pyramid arm's compiled step over the transformer's, as speed.md has it from bench.py."""
-    page = (Path(__file__).parent.parent / "docs/speed.md").read_text("utf-8")
-    table = page.partition("### The pyramid")[2].partition("###")[0]
-    (ratio,) = re.findall(rf"(?m)^\| `{arm}` \|[^|]*\| ([\d.]+)x", table)
-    return float(ratio)
+    """A pyramid arm's compiled step over the transformer's, as bench.py measured it."""
+    return load_json(STEP_COSTS)["costs"][arm]
 
 
 def lower(a: Score, b: Score) -> Finding:

@@ -1,19 +1,30 @@
-"""Rebuild the tables and figures of results.md from results/:  python results/write_results.py
+"""Write results/README.md and the figures from the stored studies: python results/write_results.py
 
-Only what stands between `<!-- table: NAME -->` and `<!-- end -->` is replaced.
+The code fills the tables. The prose around them is _PAGE, below.
 """
 
-import re
 import sys
 from pathlib import Path
+from statistics import mean
 
-_ROOT = Path(__file__).parent.parent
-sys.path.insert(0, str(_ROOT))
+_RESULTS = Path(__file__).parent
+sys.path.insert(0, str(_RESULTS.parent))
 from claims import TABLES, Claim  # noqa: E402
 from draw_results import draw  # noqa: E402
-from evidence import NOT_RUN, VERDICTS, Finding, NotRun, Study  # noqa: E402
+from evidence import NOT_RUN, STEP_COSTS, VERDICTS, Finding, NotRun, Study, lower  # noqa: E402
 
+from checkpoint import load_json  # noqa: E402
 from lab.plots import plot_study  # noqa: E402
+from lab.tables import format_table  # noqa: E402
+
+_RACERS = {
+    "nanogpt": "GELU MLP",
+    "sprint": "TriPLU",
+    "sprint_swiglu": "SwiGLU",
+    "sprint_swiglu_scaled": "SwiGLU, α = 5",
+    "same_time": "TriPLU",
+    "same_time_swiglu": "SwiGLU",
+}
 
 
 def _row(claim: Claim, results: Path) -> list[str]:
@@ -28,27 +39,213 @@ def _row(claim: Claim, results: Path) -> list[str]:
     mixed = len(set(verdicts)) > 1
     lines = [finding.text + f" ({finding.verdict})" * mixed for finding in findings]
     commands = "<br>".join(
-        f"[`{command}`](../results/{study.folder.name})"
-        for study in studies
-        for command in study.commands
+        f"[`{command}`]({study.folder.name})" for study in studies for command in study.commands
     )
     weakest = min(verdicts, key=VERDICTS.index)
     shown = weakest if weakest == NOT_RUN else f"**{weakest}**"
     return [claim.text, claim.reported, "<br>".join(lines), shown, commands]
 
 
-def _rewritten(page: str, results: Path) -> str:
-    def table(match: re.Match) -> str:
-        rows = [["Claim", "Reported", "Measured", "Verdict", "Command"], ["---"] * 5]
-        rows += [_row(claim, results) for claim in TABLES[match[2]]]
-        return "\n".join([match[1], "", *(f"| {' | '.join(row)} |" for row in rows), "", match[3]])
+def _claims(claims: list[Claim]) -> str:
+    """These cells are Markdown already, which format_table would turn into plain text."""
+    rows = [["Claim", "Reported", "Measured", "Verdict", "Command"], ["---"] * 5]
+    rows += [_row(claim, _RESULTS) for claim in claims]
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
-    return re.sub(r"(<!-- table: (\S+) -->).*?(<!-- end -->)", table, page, flags=re.DOTALL)
 
+def _race(race: Study) -> str:
+    seconds = {arm: mean(run["process_seconds"] for run in race.runs(arm)) for arm in _RACERS}
+    rows = [
+        {
+            "Arm": arm,
+            "FFN": ffn,
+            "Nats, by seed": ", ".join(f"{loss:.3f}" for loss in race[arm].by_seed.values()),
+            "Seconds": f"{seconds[arm]:.0f}",
+            "Time ÷ nanogpt's": f"{seconds[arm] / seconds['nanogpt']:.2g}",
+        }
+        for arm, ffn in _RACERS.items()
+    ]
+    return format_table(rows)
+
+
+def _readme() -> str:
+    race, timed = Study(_RESULTS / "shakespeare_char"), load_json(STEP_COSTS)
+    costs = ", ".join(f"`{arm}` {cost:.2f}" for arm, cost in timed["costs"].items())
+    rivals = [arm for arm in _RACERS if "_swiglu" in arm]
+    gaps = [lower(race[arm.partition("_swiglu")[0]], race[arm]) for arm in rivals]
+    return _PAGE.format(
+        **{name: _claims(claims) for name, claims in TABLES.items()},
+        step_costs=f"{costs}. Each is {timed['measure']}, by `{timed['command']}` on "
+        f"{timed['hardware']}.",
+        race=_race(race),
+        race_gaps="\n".join(f"- {gap.text}" for gap in gaps),
+    )
+
+
+_PAGE = """\
+# The sources' claims, retested
+
+"The paper" is He Zhang's *TriPLU: Bypassing the Gate with Direct Trilinear Product FFNs in Tiny
+Language Models*, of which we had only a summary. "The page" is Simon Strandgaard's *Can square
+matrices be replaced by n-gons?* ([Sources](../README.md#sources)).
+
+Here is each of their claims with our verdict, then [the race](#the-race-against-nanogpt) and
+[what was not run](#not-run). [Results](../docs/results.md) says what we learned, and
+[Layers](../docs/layers.md) explains each layer named here.
+
+`python results/write_results.py` writes this file and the figures, so edit that script, or the
+comparisons in `claims.py`. To add a study, copy its `study.*` files to `results/CONFIG_NAME/`, and
+save its probes there with `--save=results/CONFIG_NAME/PROBE.json`.
+
+## Reading the tables
+
+**Reported** is the source's figure and **Measured** is ours. The texts and some settings differ, so
+compare the gaps and not the losses. A measured cell gives two means, then their difference seed by
+seed, ± a 95% Student's t interval. Lower is better. A cell asks whether the first is lower, unless
+it starts with another question. Names such as `fan_in_half` are arms of the command's config. "Left
+open" marks a question that the page asks and does not test.
+
+| Verdict | Lower? | Level? | No worse? |
+|---|---|---|---|
+| holds | The interval is below 0 | It is within ± the tolerance | It is below the tolerance |
+| does not hold | It is above 0 | It is wholly outside | It is above |
+| within noise | It spans 0 | It is partly outside | It spans the tolerance |
+
+- The tolerance is 0.05 bits per character, the page's own measure of noise, or for the paper 0.02
+  nats, half of its main effect. With one seed there is no interval: a win must exceed 0.05.
+- A claim with several parts gets the verdict of its weakest.
+- Three seeds give wide intervals. "Within noise" is no evidence of a tie.
+- Intervals are not corrected for the number of rows, so distrust a verdict that is barely earned.
+
+Each command follows `python`, and links to its stored results. A `probe.py` command also needs
+`--out_dir` with the study's run folders. All ran on 2 CPU cores with torch 2.13 in float32. Apart
+from the race, they ran side by side, so their stored times do not count.
+
+| CPU | Runs |
+|---|---|
+| Intel Xeon (Skylake) | Byte-BPE; the map; seed 1 of `pyramid.py`, except its open triangle |
+| AMD EPYC (Zen 5), MKL forced to AVX-512 | `triplu_char.py`; the learning rates; the tiny models |
+| AMD EPYC (Zen 4), likewise | The rest |
+
+Where two studies have the very same run, it was trained once.
+
+## TriPLU
+
+{paper}
+
+Losses are in nats, and in bits per byte with Byte-BPE. A "gap" in the PMI rows is TriPLU's loss
+minus SwiGLU's. The summary of the paper has no section 5.2. How these runs differ from the paper's:
+
+- **Characters:** the stated model and text size, for 5,000 steps of 32 × 64 tokens, at a constant
+  rate with gradients clipped at 1. The summary gives no steps, block size, schedule or clipping;
+  our block is half the config's. Every loss was still falling at the end.
+- **Best rates:** each layer got [the same five rates](triplu_rates/study.md) on seed 1, and its
+  best one on all three seeds. The rates are about 3× apart, and a finer grid could move the gap. α
+  was not tuned for any layer.
+- **Byte-BPE:** 4 layers of width 96 (0.6M parameters), trained on 1.5M tokens from 1.6 MB of
+  TinyStories or 1 MB of WikiText-2. The paper has 7M parameters, and 50 MB for its hot rates. Our
+  rates are 0.0003 and 0.003.
+- **Normalisation:** its form is ours. That arm also fixes α at 1, where the plain one learns it
+  from 13.
+- **Gated product, power units, product in attention:** their forms are ours too. The summary names
+  them and does not define them. The last two have one seed.
+- **Arithmetic:** [the task](../docs/data.md) is ours, since the summary does not define it. "Wrong"
+  is the share of unseen problems that a model misses.
+- TinyStories' validation and heldout text is cut from its training file.
+
+What the verdicts leave out:
+
+- At their best rates, TriPLU is level with SwiGLU scaled by α = 5. On one seed, TriPLU suffers
+  least from a rate that is far too low or too high.
+- PMI is pointwise mutual information: how much two tokens go together. TriPLU's largest mean gain
+  was in the lowest bin, on both texts.
+- The "hot" rate is ten times the usual. It is a weak test of the normalised product: the rate did
+  the plain one no harm, so there was nothing to repair.
+- Without its scale, the gated triple product beats SwiGLU by half as much. It was tested at the
+  paper's rate only.
+- Of the paper's failed ideas, the worst was the power unit that drops signs. The other two power
+  units start as TriPLU, and end level with it.
+- On arithmetic, every model gets over three quarters of the sums, and under a quarter of the
+  products.
+
+## The page's tiny model
+
+{tiny}
+
+Losses and rises are in bits per character. Settings are the page's, and the text is 2 MiB of
+TinyStories, as the page's own is not available. Rises under rounding are taken on the first 50,000
+validation characters; in the row with an 8-bit projection they are added to the whole split's loss.
+That cube's FFNs take 209k bits, and SwiGLU's 197k. Ring dropout's rate, 0.25, is ours.
+
+## The page's twelve stand-outs
+
+These concern [the pyramid](../docs/layers.md#the-pyramid). An arm ending in `_late` has no FFN in
+blocks 1 and 2. `pyramid.py` trains for 4,000 steps with three seeds. The "map", `pyramid_map.py`,
+trains one arm of every family for 1,000 steps with one seed.
+
+{stand_outs}
+
+Losses are in bits per character. Settings are the page's, on the same TinyStories text, and scored
+on its first 50,000 validation characters, or 20,000 for the probes. Stand-out 7 rests on one seed
+of one pair of arms, and clears the threshold by only 0.002. All arms share the page's learning
+rate, which was tuned for none of them.
+
+**Per second** means steps × the cost of a step, without compiling or evaluation. Arms are compared
+when the quicker one ends. That is hard on the slower one, which is stopped before its learning rate
+has fully decayed. The page gave each its own schedule. The answer rests on the step costs, which
+depend on the CPU, and are from another CPU than the losses:
+
+{step_costs}
+
+What the verdicts leave out:
+
+- `matrix_late` ends 4,000 steps with a twentieth of the lead that it has in the map.
+- Shrunk to the open triangle's number of products, the wrapped one has 15% fewer parameters. With
+  no FFN in blocks 1 and 2, it has a sixth fewer than the full one.
+- The lesson of stand-out 11, that a short run misleads, holds here, though its example does not.
+- In the map, `gelu_late` leads the transformer by 0.13, where the page has 0.03. The hexagon is
+  level with the transformer, where the page has it 0.20 behind.
+- Offsets, staircases and a gain do quieten the early blocks, but that earns nothing here, since the
+  product did not hurt there.
+- Our matrix step costs about what the transformer's does, so its lead is the same per second. On
+  the page it took 1.6 times as long.
+
+## The race against nanoGPT
+
+```sh
+python study.py config/shakespeare_char.py --solo   # about 35 minutes
+```
+
+The `nanogpt` arm is that project's CPU recipe, for which it reports 1.88, run by our `train.py`.
+The other arms are smaller, and add rotary positions, QK norm, zeroed output projections and Muon.
+All are uncompiled, and are scored once, on the whole last 10% of Tiny Shakespeare. Time is the
+whole process, on 2 cores of an AMD EPYC (AVX2) with torch 2.13 in float32.
+
+{race}
+
+[The full table](shakespeare_char/study.md) has the intervals and costs. Seed by seed:
+
+{race_gaps}
+
+Those gaps are not a fair test of the layers: the sprint's recipe was picked from about twenty
+trials with TriPLU, on another seed but the same validation text. SwiGLU got only a check of three
+learning rates, which moved its best loss by 0.002. Those trials are not stored.
+
+## Not run
+
+Each is `python study.py config/FILE`, and the file's docstring has the reported answer and the
+cost.
+
+| What | Config |
+|---|---|
+| Depth | `triplu_depth.py` |
+| Byte-BPE at the paper's size, which needs a GPU | `triplu_bpe.py`, `triplu_norm.py` |
+| The tiny triangle's other variants | `shapes_triangles.py` |
+| Each family of the map in full | the other `pyramid_*.py`, without `--arms` |
+"""
 
 if __name__ == "__main__":
-    page = _ROOT / "docs/results.md"
-    page.write_text(_rewritten(page.read_text("utf-8"), _ROOT / "results"), "utf-8")
-    for path in _ROOT.glob("results/*/study.json"):
+    (_RESULTS / "README.md").write_text(_readme(), "utf-8")
+    for path in _RESULTS.glob("*/study.json"):
         plot_study(Study(path.parent).stored, path.with_suffix(".png"))
-    draw(_ROOT / "results", _ROOT / "docs/img")
+    draw(_RESULTS, _RESULTS.parent / "docs/img")

@@ -6,7 +6,7 @@ import pytest
 from claims import TABLES, Claim, _at_equal_time
 from commands import ROOT
 from evidence import FAILS, HOLDS, NOISE, NOT_RUN, Score, Study, level, lower, no_worse, step_cost
-from write_results import _rewritten, _row
+from write_results import _readme, _row
 
 from checkpoint import save_json
 from configurator import read_config_file
@@ -145,8 +145,7 @@ def test_claims_name_arms_that_their_configs_have():
         assert claim.measure(*studies), claim.text
 
 
-def test_the_page_is_what_the_results_give():
-    page = (ROOT / "docs/results.md").read_text(encoding="utf-8")
-    emptied = re.sub(r"(?m)^\| .*\| (\*\*.*\*\*|not run) \|.*\n", "", page)
-    assert len(page.splitlines()) - len(emptied.splitlines()) == len(CLAIMS)
-    assert _rewritten(emptied, ROOT / "results") == page, "run python docs/write_results.py"
+def test_the_readme_is_what_the_results_give():
+    page = (ROOT / "results/README.md").read_text(encoding="utf-8")
+    assert len(re.findall(r"(?m)^\| .*\| (\*\*.*\*\*|not run) \|", page)) == len(CLAIMS)
+    assert _readme() == page, "run python results/write_results.py"
