@@ -55,6 +55,7 @@ def test_the_recorded_pentagon_fit_has_its_error_in_exact_arithmetic():
     assert np.linalg.norm(factors) == pytest.approx(last["norm"])
 
 
+@pytest.mark.slow
 def test_the_probe_follows_the_pentagons_lead():
     best = searches.random_restarts(5, 30, orbits=5, tries=6, seconds=120)[0]
     path = searches.border_probe(best, orbits=5, steps=40, seconds=120)
@@ -67,6 +68,7 @@ def test_searches_stop_at_their_deadline():
     assert len(searches.border_probe(start, steps=10**9, seconds=1e-9)) == 2
 
 
+@pytest.mark.slow
 def test_sat_finds_seven_and_refutes_six():
     pytest.importorskip("pysat")
     answer, factors = searches.sat_search(3, 7, seconds=600)

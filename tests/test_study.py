@@ -4,10 +4,12 @@ import re
 import shutil
 import signal
 import time
+from unittest import mock
 
 import numpy as np
 import pytest
 from commands import ROOT, metrics_in, posix_only, python, refusal, run, same_weights, start
+from matplotlib.figure import Figure
 
 import prepare
 import study
@@ -117,11 +119,33 @@ def test_each_arm_is_compared_at_its_own_best_rate():
     assert rows_of(format_study(sweep), "new")[2] == expected
 
 
+def drawn(study, folder):
+    """The panels of the figure that is saved."""
+    with mock.patch.object(Figure, "savefig", autospec=True, side_effect=Figure.savefig) as save:
+        plot_study(study, folder / "a.png")
+    assert (folder / "a.png").read_bytes().startswith(b"\x89PNG")
+    return save.call_args.args[0].axes
+
+
+def test_the_figure_shows_the_curves_and_the_paired_differences(tmp_path):
+    two = made_up({("base", 1): [1.0, 3.0], ("new", 1): [0.5, 2.4]})
+    by_step, by_second, gaps = drawn(two, tmp_path)
+    assert by_step.lines[0].get_xydata().tolist() == [[10, 3], [20, 2], [30, 2.5]]
+    assert by_second.lines[1].get_xydata() == pytest.approx(np.c_[[2, 4, 6], [2.45, 1.45, 1.95]])
+    ((mean, _, (bar,)),) = gaps.containers
+    assert mean.get_xydata()[0] == pytest.approx([-0.55, 1])
+    assert bar.get_segments()[0][:, 0] == pytest.approx([-0.55 - 0.6353, -0.55 + 0.6353], abs=1e-4)
+    assert [text.get_text() for text in gaps.texts] == ["baseline", "within noise"]
+
+
 def test_names_stay_text(tmp_path):
     name = "_a|b $\\frac{$ <i>\n"
     assert format_table([{"arm": name}]).splitlines()[2] == r"| \_a\|b \$\\frac{\$ \<i>  |"
-    plot_study(made_up({(name, 1): [1.0, 2.0], ("$x^$", 1): [None, None]}), tmp_path / "a.png")
-    assert (tmp_path / "a.png").stat().st_size > 10_000
+    gaps = drawn(made_up({(name, 1): [1.0, 2.0], ("$x^2$", 1): [None, None]}), tmp_path)[-1]
+    labels = [
+        (label.get_text().strip(), label.get_parse_math()) for label in gaps.get_yticklabels()
+    ]
+    assert labels == [(name.strip(), False), ("$x^2$", False)]
 
 
 @pytest.mark.parametrize("arm, count", [("transformer", 2.31e6), ("matrix_late", 1.77e6)])
@@ -163,6 +187,7 @@ def config(tmp_path):
     return path
 
 
+@pytest.mark.slow
 def test_a_study_runs_everything_once_and_never_reuses_a_different_run(
     config, tiny, text_file, tmp_path, launched, capsys
 ):
@@ -189,6 +214,7 @@ def test_a_study_runs_everything_once_and_never_reuses_a_different_run(
     assert float(rows_of((out_dir / "study.md").read_text(encoding="utf-8"), "mlp")[1][2]) > 0
 
 
+@pytest.mark.slow
 def test_a_sweep_takes_one_line(config, tiny, tmp_path, launched):
     config.write_text(config.read_text() + "\nlearning_rates = [1e-5, 1e-2]")
     no_rate = [flag for flag in tiny if "learning_rate" not in flag]
@@ -225,6 +251,7 @@ def test_arms_that_a_flag_makes_alike_get_no_verdict(config, tiny, tmp_path, lau
     assert rows_of(out, "hot")[0][-1] == "same settings as the baseline" and "mlp and hot" in err
 
 
+@pytest.mark.slow
 def test_two_tokenizers_meet_in_bits_per_byte(config, tiny, text_file, tmp_path, launched):
     bpe = ("--tokenizer=bpe", "--vocab_size=270", "--out_dir", tmp_path / "bpe")
     run(prepare, "--input", text_file, *bpe)
@@ -238,6 +265,7 @@ def test_two_tokenizers_meet_in_bits_per_byte(config, tiny, text_file, tmp_path,
 
 
 @posix_only
+@pytest.mark.slow
 def test_a_killed_study_carries_on(config, tiny, tmp_path, request):
     flags = [config, *tiny, "--arms=mlp", "--seeds=1", "--max_iters=200", "--eval_interval=20"]
     victim = start("study.py", *flags, f"--out_dir={tmp_path}", start_new_session=True)
@@ -254,12 +282,14 @@ def test_a_killed_study_carries_on(config, tiny, tmp_path, request):
     assert same_weights(tmp_path / "mlp-seed1", tmp_path / "whole")
 
 
+@pytest.mark.slow
 def test_add_your_own_ffn(tiny, tmp_path):
     page = (ROOT / "docs/add_your_own_ffn.md").read_text(encoding="utf-8")
     layer, entry, question = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     for path in ROOT.glob("*.py"):
         shutil.copy(path, tmp_path)
-    shutil.copytree(ROOT / "config", tmp_path / "config")
+    for folder in ("config", "lab"):
+        shutil.copytree(ROOT / folder, tmp_path / folder)
     (tmp_path / "squashed.py").write_text(question, encoding="utf-8")
     model = tmp_path / "model_triplu.py"
     above, line, below = re.split(r"(?m)(^FFNS.*\n)", model.read_text(encoding="utf-8"))
