@@ -65,7 +65,7 @@ class _Job:
     config: Config
     facts: dict[str, Any]  # what is known of the run before it starts
     process: subprocess.Popen | None = None
-    started: float = 0.0
+    started: float | None = None  # less the time of earlier sittings; None if that is unknown
 
     @property
     def folder(self) -> Path:
@@ -86,7 +86,7 @@ class _Job:
         return saved["progress"]["identity"] == self.facts["identity"]
 
     def timing(self) -> dict[str, Any]:
-        unknown = dict(identity=self.facts["identity"], solo=False, process_seconds=0.0)
+        unknown = dict(identity=self.facts["identity"], solo=False, process_seconds=None)
         path = self.folder / "timing.json"
         timing = ckpt.load_json(path) if path.exists() else unknown
         return timing if timing["identity"] == self.facts["identity"] else unknown
@@ -121,12 +121,19 @@ def _plan(
         if (twin := next(name for name in configs if _alike(configs[name], config))) != arm:
             print(f"note: arms {twin} and {arm} have the same settings", file=sys.stderr)
         for rate, seed in itertools.product(rates or [config.learning_rate], seeds):
-            name = quote(arm, safe="") + (f"-lr{rate}" if rates else "") + f"-seed{seed}"
+            name = _folder_name(arm, (f"-lr{rate}" if rates else "") + f"-seed{seed}")
             run = replace(config, seed=seed, learning_rate=rate, out_dir=str(out_dir / name))
             identity = ckpt.run_identity(run, facts[arm]["data"])
             own = dict(arm=arm, seed=seed, learning_rate=rate, identity=identity)
             jobs.append(_Job(run, own | facts[arm]))
     return jobs
+
+
+def _folder_name(arm: str, ending: str) -> str:
+    """File systems allow 255 bytes, and a Japanese character takes 9 once it is quoted."""
+    if len(name := quote(arm, safe="") + ending) <= 255:
+        return name
+    return f"{quote(arm[:8], safe='')}-{zlib.crc32(arm.encode()):08x}{ending}"
 
 
 def _describe(config: Config) -> dict[str, Any]:
@@ -150,8 +157,14 @@ def _alike(a: Config, b: Config) -> bool:
 
 def _start(job: _Job, slot: int, n_slots: int) -> None:
     resume = job.can_resume()
-    timing = job.timing() if resume else job.timing() | dict(solo=True, process_seconds=0.0)
-    ckpt.save_json(job.folder / "timing.json", timing | dict(solo=timing["solo"] and n_slots == 1))
+    timing = job.timing()
+    solo = n_slots == 1 and (timing["solo"] or not resume)
+    # The time is unknown until _stop writes it, and stays so if the study is killed before that.
+    ckpt.save_json(job.folder / "timing.json", timing | dict(solo=solo, process_seconds=None))
+    if not resume:
+        job.started = time.perf_counter()
+    elif timing["process_seconds"]:
+        job.started = time.perf_counter() - timing["process_seconds"]
 
     # train.py gets every setting as a flag, so editing the config cannot change a waiting run.
     settings = asdict(replace(job.config, init_from="resume" if resume else "scratch", plot=False))
@@ -161,7 +174,6 @@ def _start(job: _Job, slot: int, n_slots: int) -> None:
     flags = [f"--{k}={v if isinstance(v, str) else json.dumps(v)}" for k, v in settings.items()]
     threads = max(torch.get_num_threads() // n_slots, 1)
     print(f"{'resuming' if resume else 'training'} {job.folder}", file=sys.stderr)
-    job.started = time.perf_counter()
     with open(job.folder / "log.txt", "ab") as log:
         job.process = subprocess.Popen(
             [sys.executable, Path(__file__).with_name("train.py"), *flags],
@@ -176,9 +188,9 @@ def _stop(job: _Job) -> None:
     assert job.process is not None
     job.process.terminate()
     job.process.wait()
-    timing = job.timing()
-    timing["process_seconds"] += time.perf_counter() - job.started
-    ckpt.save_json(job.folder / "timing.json", timing)
+    if job.started is not None:
+        seconds = time.perf_counter() - job.started
+        ckpt.save_json(job.folder / "timing.json", job.timing() | dict(process_seconds=seconds))
 
 
 def _run_all(jobs: list[_Job], most_at_once: int) -> None:

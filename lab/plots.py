@@ -1,11 +1,14 @@
 """The figures of a run and of a study."""
 
+import warnings
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.font_manager import FontProperties
+from matplotlib.textpath import text_to_path
 from matplotlib.ticker import MaxNLocator
 
 from lab.report import UNITS, Arm, Run, best_arms, loss_key, verdict
@@ -60,10 +63,20 @@ def plot_study(study: dict[str, Any], path: Path) -> None:
     gaps.set_title("Each seed, and the mean's 95% interval", fontsize=10)
     gaps.axvline(0, color="0.5", linewidth=0.8, zorder=1)
     gaps.xaxis.set_major_locator(MaxNLocator(5))
-    gaps.set_yticks(range(len(arms)), [arm.name for arm in arms], parse_math=False)
+    labels = [_label(number, arm.name) for number, arm in enumerate(arms, start=1)]
+    gaps.set_yticks(range(len(arms)), labels, parse_math=False)
     gaps.set_ylim(len(arms) - 0.5, -0.5)
     gaps.tick_params(axis="y", length=0, pad=28)
     figure.savefig(path, dpi=130)
+
+
+def _label(number: int, name: str) -> str:
+    """An arm's name on one line, short enough to leave room for the panels, and never as boxes."""
+    name = " ".join(name.split())
+    name = name if len(name) <= 40 else f"{name[:20]}…{name[-19:]}"
+    with warnings.catch_warnings(record=True, action="always") as missing_glyphs:
+        text_to_path.get_text_width_height_descent(name, FontProperties(), ismath=False)
+    return f"arm {number} (no font for its name)" if missing_glyphs else name
 
 
 def _curve(axes: Axes, runs: list[Run], x_key: str, unit: str, style: dict[str, Any]) -> None:

@@ -138,6 +138,9 @@ def _cost_row(arm: Arm, unit: str, target: float) -> dict[str, str]:
         for run in arm.runs
         if (lines := [line for line in run["history"] if line[loss_key(unit)] <= target])
     ]
+    # A killed study leaves no time: None, or 0.0 in older files.
+    process = [(run, run["process_seconds"]) for run in ran]
+    lost = any(run["solo"] and not seconds for run, seconds in process)
     missed = f"reached in {len(hits)} of {len(arm.runs)}" if len(hits) < len(arm.runs) else ""
     tokens = [line["step"] * run["tokens_per_step"] for run, line in hits]
     return {
@@ -145,7 +148,7 @@ def _cost_row(arm: Arm, unit: str, target: float) -> dict[str, str]:
         "parameters": f"{first['parameters']:,}",
         "multiplications/token": f"{first['multiplications']:,}",
         "ms/step": timed([(run, 1000 * run["seconds"] / run["step"]) for run in ran], 1),
-        "process s": timed([(run, run["process_seconds"]) for run in ran], 1),
+        "process s": "unknown" if lost else timed(process, 1),
         "tokens to target": missed or f"{mean(tokens):,.0f}",
         "s to target": "-" if missed else timed([(run, line["seconds"]) for run, line in hits], 1),
     }

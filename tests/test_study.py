@@ -6,6 +6,7 @@ import signal
 import time
 from unittest import mock
 
+import matplotlib
 import numpy as np
 import pytest
 from commands import ROOT, metrics_in, posix_only, python, refusal, run, same_weights, start
@@ -14,7 +15,7 @@ from matplotlib.figure import Figure
 import prepare
 import study
 import train
-from checkpoint import build_model, load_json
+from checkpoint import build_model, load_json, save_json
 from configurator import load_config
 from lab.plots import plot_study
 from lab.report import best_arms, format_study, verdict
@@ -148,6 +149,18 @@ def test_names_stay_text(tmp_path):
     assert labels == [(name.strip(), False), ("$x^2$", False)]
 
 
+@pytest.mark.filterwarnings("error")  # matplotlib warns of boxes, and of panels left with no room
+def test_the_figure_shortens_a_long_name_and_says_when_it_lacks_a_font(tmp_path):
+    names = ["naïve α", "三重積" * 12, "long " * 60 + "one"]
+    with matplotlib.rc_context({"font.family": "DejaVu Sans"}):
+        gaps = drawn(made_up({(name, 1): [1.0] for name in names}, solo=False), tmp_path)[-1]
+    assert [label.get_text() for label in gaps.get_yticklabels()] == [
+        "naïve α",
+        "arm 2 (no font for its name)",
+        "long long long long … long long long one",
+    ]
+
+
 @pytest.mark.parametrize("arm, count", [("transformer", 2.31e6), ("matrix_late", 1.77e6)])
 def test_multiplications_are_counted_as_the_page_counts_them(arm, count):
     model = build_model(load_config("config/pyramid.py", arm), vocab_size=105)
@@ -264,21 +277,51 @@ def test_two_tokenizers_meet_in_bits_per_byte(config, tiny, text_file, tmp_path,
     assert f"{bits:.4f}" in (tmp_path / "study.md").read_text(encoding="utf-8")
 
 
+@pytest.mark.slow
+def test_long_names_get_folders_of_their_own(config, tiny, tmp_path, launched, capsys):
+    fits = "積" * 27 + "abcdef"  # with -seed1, the longest folder name that there can be
+    names = [fits, fits + "g", fits + "h"]
+    arms = {name: dict(weight_decay=n) for n, name in enumerate(names)}
+    config.write_text(f"arms = {arms}", encoding="utf-8")
+    for _ in range(2):
+        run(study, config, *tiny, "--seeds=1", f"--out_dir={tmp_path}")
+    assert len({command["out_dir"] for command in launched}) == len(launched) == 3
+    assert (tmp_path / f"{'%E7%A9%8D' * 27}abcdef-seed1/result.json").exists()
+    assert rows_of(capsys.readouterr().out, names[2])[0][-1] == "one seed: noise unknown"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stored, shown", [(1000.0, r"1\d\d\d\.\d"), (0.0, "unknown")])
+def test_a_resumed_run_adds_to_its_time_if_that_is_known(
+    config, tiny, tmp_path, launched, capsys, stored, shown
+):
+    flags = [config, *tiny, "--arms=mlp", "--seeds=1", f"--out_dir={tmp_path}"]
+    run(study, *flags)
+    (tmp_path / "mlp-seed1/result.json").unlink()
+    timing = tmp_path / "mlp-seed1/timing.json"
+    save_json(timing, load_json(timing) | dict(process_seconds=stored))
+    run(study, *flags)
+    assert launched[1]["init_from"] == "resume"
+    assert re.fullmatch(shown, rows_of(capsys.readouterr().out, "mlp")[-1][3])
+
+
 @posix_only
 @pytest.mark.slow
-def test_a_killed_study_carries_on(config, tiny, tmp_path, request):
+@pytest.mark.parametrize("with_its_run", [True, False])
+def test_a_killed_study_carries_on(config, tiny, tmp_path, request, capsys, with_its_run):
     flags = [config, *tiny, "--arms=mlp", "--seeds=1", "--max_iters=200", "--eval_interval=20"]
     victim = start("study.py", *flags, f"--out_dir={tmp_path}", start_new_session=True)
     run(train, *flags[:-4], *flags[-2:], "--arm=mlp", f"--out_dir={tmp_path / 'whole'}")
     while not (tmp_path / "mlp-seed1/ckpt.pt").exists():
         assert victim.poll() is None, victim.communicate()
         time.sleep(0.005)
-    os.killpg(victim.pid, signal.SIGKILL)
+    (os.killpg if with_its_run else os.kill)(victim.pid, signal.SIGKILL)
     victim.communicate()
 
     launched = request.getfixturevalue("launched")
     run(study, *flags, f"--out_dir={tmp_path}")
-    assert [command["init_from"] for command in launched] == ["resume"]
+    assert [command["init_from"] for command in launched] == ["resume"] * with_its_run
+    assert rows_of(capsys.readouterr().out, "mlp")[1][3] == "unknown"  # process s
     assert same_weights(tmp_path / "mlp-seed1", tmp_path / "whole")
 
 
