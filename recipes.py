@@ -1,9 +1,9 @@
 """Where text comes from: the user's files, and the named datasets with their downloads."""
 
-import hashlib
 import http.client
 import io
 import random
+import sys
 import urllib.request
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -59,34 +59,33 @@ class Download:
         """The file in `folder`, downloaded if need be. It appears there only once it is checked."""
         name = self.url.rsplit("/", 1)[1]
         path = folder / (f"first-{self.prefix}-{name}" if self.prefix else name)
-        if not path.exists():
-            data = self._read()
-            if self.sha256 and hashlib.sha256(data).hexdigest() != self.sha256:
-                raise OSError("its SHA-256 is not the published one")
-            folder.mkdir(parents=True, exist_ok=True)
-            partial = path.with_name(path.name + ".partial")
+        if path.exists():
+            return path
+        folder.mkdir(parents=True, exist_ok=True)
+        if self.sha256 and not self.prefix:
+            from torch.hub import download_url_to_file  # here, since importing torch is slow
+
+            download_url_to_file(self.url, str(path), self.sha256, progress=sys.stderr.isatty())
+        else:
+            data, partial = self._read(self.prefix or self.size), Path(f"{path}.partial")
             partial.write_bytes(data.decode(errors="ignore").encode() if self.prefix else data)
             partial.replace(path)
         return path
 
-    def _read(self) -> bytes:
-        wanted, data = self.prefix or self.size, bytearray()
-        headers = {"Range": f"bytes=0-{wanted - 1}"} if self.prefix else {}
-        request = urllib.request.Request(self.url, headers=headers)
+    def _read(self, wanted: int) -> bytes:
+        request = urllib.request.Request(self.url, headers={"Range": f"bytes=0-{wanted - 1}"})
         with (
             urllib.request.urlopen(request, timeout=30) as reply,
-            tqdm(total=wanted, desc="download", unit="B", unit_scale=True, disable=None) as bar,
+            tqdm.wrapattr(reply, "read", wanted, desc="download", disable=None) as watched,
         ):
             whole = reply.headers["Content-Range"] or reply.headers["Content-Length"]
             if whole and whole.split("/")[-1] != str(self.size):
                 raise OSError(f"it has {whole.split('/')[-1]} bytes, not {self.size}")
             # A server may ignore the range and send everything, so we do the stopping.
-            while block := reply.read(min(_CHUNK, wanted - len(data))):
-                data += block
-                bar.update(len(block))
+            data = b"".join(watched.read(min(_CHUNK, wanted - n)) for n in range(0, wanted, _CHUNK))
         if len(data) < wanted:
             raise OSError(f"it was cut off after {len(data)} of {wanted} bytes")
-        return bytes(data)
+        return data
 
 
 _STORIES = (
@@ -225,7 +224,7 @@ def recipe_splits(name: str, download_dir: Path, sources: Sequence[str | Path] =
         raise ValueError(f"{name} takes {len(recipe.downloads)} --source files, not {len(sources)}")
     try:
         paths = sources or [download.fetch(download_dir) for download in recipe.downloads]
-    except (OSError, http.client.HTTPException) as error:
+    except (OSError, http.client.HTTPException, RuntimeError) as error:  # the last: a wrong hash
         urls = " and ".join(download.url for download in recipe.downloads)
         raise OSError(
             f"cannot download {urls}: {error}\nTo use a local file instead: "

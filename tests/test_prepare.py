@@ -303,7 +303,7 @@ def test_a_failed_download_leaves_nothing(text, tmp_path, serve, behaviour, pref
     serve("shakespeare", text.encode(), behaviour, prefix)
     message = refusal(prepare, "shakespeare", "--out_dir", tmp_path / "data")
     assert "prepare.py shakespeare --source FILE" in message
-    assert not list(tmp_path.iterdir())
+    assert [path.name for path in tmp_path.rglob("*")] == ["downloads"]
 
 
 def test_wikitext_comes_from_its_zip(text, tmp_path, serve):
