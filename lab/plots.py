@@ -73,7 +73,7 @@ def plot_study(study: dict[str, Any], path: Path) -> None:
 def _label(number: int, name: str) -> str:
     """An arm's name on one line, short enough to leave room for the panels, and never as boxes."""
     name = " ".join(name.split())
-    name = name if len(name) <= 40 else f"{name[:20]}…{name[-19:]}"
+    name = name if len(name) <= 28 else f"{name[:14]}…{name[-13:]}"
     with warnings.catch_warnings(record=True, action="always") as missing_glyphs:
         text_to_path.get_text_width_height_descent(name, FontProperties(), ismath=False)
     return f"arm {number} (no font for its name)" if missing_glyphs else name

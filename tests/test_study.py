@@ -157,7 +157,7 @@ def test_the_figure_shortens_a_long_name_and_says_when_it_lacks_a_font(tmp_path)
     assert [label.get_text() for label in gaps.get_yticklabels()] == [
         "naïve α",
         "arm 2 (no font for its name)",
-        "long long long long … long long long one",
+        "long long long…long long one",
     ]
 
 
