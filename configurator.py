@@ -14,20 +14,22 @@ import sys
 import typing
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
+from functools import cache
 from pathlib import Path
 from types import ModuleType, UnionType
 from typing import Any, Literal
 
 _HERE = Path(__file__).parent
+JSON_LINES = (".jsonl", ".ndjson", ".json")  # the endings of files that are read as JSON Lines
 
 
 @dataclass
 class Config:
-    dataset: str = "python_docs"  # a recipe's name, a prepared folder or a text file
-    encoding: str = "utf-8-sig"  # of a text file
+    dataset: str = "python_docs"  # a recipe, a text or JSON Lines file, or a folder: docs/data.md
+    encoding: str = "utf-8-sig"  # of text files
     data_dir: str = "data"  # where recipes and text files are prepared
     out_dir: str = ""  # by default out/CONFIG, or out/CONFIG-ARM
-    init_from: Literal["scratch", "resume"] = "scratch"
+    init_from: str = "scratch"  # or "resume", or a run folder or checkpoint to fine-tune
     model: str = "triplu"  # triplu, shapes or pyramid: the file model_NAME.py
     seed: int = 1  # fixes the weights, the batches and dropout
     max_iters: int = 5000
@@ -52,10 +54,18 @@ class Config:
     compile: bool | Literal["auto"] = "auto"  # on CUDA, and for long runs on a CPU
     plot: bool = True  # draw loss.png
     model_args: dict[str, Any] = field(default_factory=dict)  # every other key: for GPTConfig
+    text_field: str = "text"  # the field of a JSON Lines row that holds its text
+    line_documents: bool = False  # each line is a document, as in a list of names
+    tokenizer: Literal["auto", "char", "bpe", "gpt2"] = "auto"  # auto: the dataset's own, or char
+    tokenizer_from: str = ""  # a run whose tokenizer to use, or a folder with GPT-2's vocab.json
+    log_interval: int = 0  # print loss, rate, gradient norm and speed every so many steps; 0: off
+    wandb_log: bool = False  # also log to Weights & Biases
+    wandb_project: str = "nanopoly"
+    wandb_run_name: str = ""  # by default the name of out_dir
 
     def __post_init__(self) -> None:
-        for key in ("dataset", "data_dir", "out_dir"):  # a shell leaves the ~ in --key=~/x alone
-            setattr(self, key, os.path.expanduser(getattr(self, key)))
+        for key in ("dataset", "data_dir", "out_dir", "init_from", "tokenizer_from"):
+            setattr(self, key, os.path.expanduser(getattr(self, key)))  # shells leave --key=~/x
         for key, value in vars(self).items():
             if isinstance(value, int | float) and not 0 <= value < math.inf:
                 raise ValueError(f"{key} must be finite and not negative, not {value}")
@@ -78,6 +88,25 @@ STUDY_KEYS: dict[str, Any] = {
     "target_loss": float,
 }
 
+# Past these, a number overflows, or the model takes for ever to build.
+_LIMITS = {
+    **dict.fromkeys(["n_embd", "n_head", "attn_width"], 16_384),
+    **dict.fromkeys(["batch_size", "block_size", "gradient_accumulation_steps"], 10**6),
+    **dict.fromkeys(["max_iters", "warmup_iters"], 10**15),
+    **dict.fromkeys(["learning_rate", "min_lr", "grad_clip"], 1e30),
+    **dict(n_layer=1000, weight_decay=10**6, seed=2**64 - 1),
+}
+
+_INSTEAD_OF_NANOGPTS = {
+    "eval_iters": "set eval_tokens, to eval_iters × batch_size × block_size",
+    "eval_only": "run evaluate.py",
+    "always_save_checkpoint": "ckpt.pt is always the latest, and best.pt the best",
+    "bias": "it has no counterpart, as each model file fixes its own biases",
+    "decay_lr": "set schedule to 'cosine' or 'constant'",
+    "lr_decay_iters": "schedule='cosine' decays until max_iters",
+    "backend": "it follows device: nccl on CUDA, else gloo",
+}
+
 
 def load_config(
     path: str | Path | None = None, arm: str | None = None, overrides: dict[str, Any] | None = None
@@ -91,22 +120,63 @@ def load_config(
 
     training_keys = _training_keys()
     keys = training_keys | _model_keys(settings.get("model", Config.model))
-    for key in settings.keys() - keys.keys():
-        nearest = difflib.get_close_matches(str(key), [*keys, *STUDY_KEYS, "arm"], 1, cutoff=0)[0]
-        if nearest == key:
-            raise ValueError(f"{key!r} is not a key of one run; see study.py --help")
-        raise ValueError(
-            f"unknown key {key!r}; did you mean {nearest!r}? "
-            "(--help lists the keys; a config's own variables start with _)"
-        )
+    if unknown := [key for key in settings if key not in keys]:
+        raise ValueError(_explain_unknown(unknown, list(keys)))
     settings = {key: convert(key, value, keys[key]) for key, value in settings.items()}
+    for key, limit in _LIMITS.items():
+        if isinstance(value := settings.get(key), int | float) and value > limit:
+            raise ValueError(f"{key} must be at most {limit:,}, not {value:,}")
     config = Config(
         **{key: value for key, value in settings.items() if key in training_keys},
         model_args={key: value for key, value in settings.items() if key not in training_keys},
     )
     name = Path(path or "run").stem
     config.out_dir = config.out_dir or f"out/{name}" + (f"-{arm}" if arm else "")
+    if config.init_from not in ("scratch", "resume") and not os.path.exists(config.init_from):
+        raise ValueError(
+            f"init_from must be scratch, resume, or a run folder or checkpoint; there is no "
+            f"{config.init_from!r}"
+            + ("\nGPT-2's weights do not fit these models" if "gpt2" in config.init_from else "")
+        )
+    _warn_of_idle_keys(config)
     return config
+
+
+def _explain_unknown(unknown: list[str], keys: list[str]) -> str:
+    if theirs := [key for key in unknown if key in _INSTEAD_OF_NANOGPTS]:
+        advice = "; ".join(f"{key} ({_INSTEAD_OF_NANOGPTS[key]})" for key in theirs)
+        return f"leave out nanoGPT's {advice}"
+    key = unknown[0]
+    if key == "vocab_size":
+        return "vocab_size comes from the dataset; see prepare.py --tokenizer bpe --vocab_size N"
+    nearest = difflib.get_close_matches(str(key), [*keys, *STUDY_KEYS, "arm"], 1, cutoff=0)[0]
+    if nearest == key:
+        return f"{key!r} is not a key of one run; see study.py --help"
+    return (
+        f"unknown key {key!r}; did you mean {nearest!r}? "
+        "(--help lists the keys; a config's own variables start with _)"
+    )
+
+
+def _warn_of_idle_keys(config: Config) -> None:
+    """A key left at its default counts as not given, since a study spells out every key."""
+    path = Path(config.dataset)
+    is_text = os.path.exists(path) and not os.path.exists(path / "train.bin")
+    is_json = path.suffix.lower() in JSON_LINES
+    fine_tuning = config.init_from not in ("scratch", "resume")
+    dataset, schedule = f"dataset={config.dataset!r}", f"schedule={config.schedule!r}"
+    for keys, is_idle, cause in [
+        ("min_lr", config.schedule != "cosine", schedule),
+        ("beta1", config.schedule == "one_cycle", schedule),
+        ("decay_all", not config.weight_decay, "weight_decay=0"),
+        ("wandb_project wandb_run_name", not config.wandb_log, "wandb_log=False"),
+        ("encoding text_field line_documents", not is_text, dataset),
+        ("line_documents" if is_json else "text_field", os.path.isfile(path), dataset),
+        ("tokenizer tokenizer_from", fine_tuning, f"init_from={config.init_from!r}"),
+    ]:
+        for key in keys.split():
+            if is_idle and getattr(config, key) != getattr(Config, key):
+                warn(f"{key} has no effect with {cause}")
 
 
 def _overlay(earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
@@ -128,6 +198,8 @@ def read_config_file(path: str | Path, _children: tuple[Path, ...] = ()) -> dict
         raise ValueError(f"no config file {path}; the built-in ones are in {_HERE / 'config'}")
     if file in _children:
         raise ValueError(f"{path} is its own base")
+    if _is_data(file):
+        raise ValueError(f"{path} is not a config: that is a Python file, as in `max_iters = 3`")
     try:
         names = runpy.run_path(str(file))
     except Exception as error:  # it is the user's own code, so anything can go wrong in it
@@ -139,12 +211,27 @@ def read_config_file(path: str | Path, _children: tuple[Path, ...] = ()) -> dict
         for name, value in names.items()
         if not (name.startswith("_") or callable(value) or inspect.ismodule(value))
     }
+    if not settings:
+        warn(f"{path} sets no key; a config assigns them at its top level, as in `max_iters = 3`")
     if not all(isinstance(arm, dict) for arm in settings.get("arms", {}).values()):
         raise ValueError(f"arms in {path} must map each name to a dict of overrides")
     if "base" in settings:
         base = convert("base", settings.pop("base"), str)
         settings = _overlay(read_config_file(base, (*_children, file)), settings)
     return settings
+
+
+def _is_data(file: Path) -> bool:
+    """JSON, and YAML's `key: value`, are often valid Python too, which runs and sets nothing."""
+    try:
+        statements = ast.parse(file.read_bytes()).body
+    except (SyntaxError, ValueError):
+        return file.suffix != ".py"
+    return any(
+        (isinstance(line, ast.AnnAssign) and line.value is None)
+        or (isinstance(line, ast.Expr) and isinstance(line.value, ast.Dict | ast.List))
+        for line in statements
+    )
 
 
 def model_file(name: str) -> ModuleType:
@@ -184,7 +271,7 @@ def convert(key: str, value: Any, hint: Any) -> Any:
             return value
         if kind is Literal and value in typing.get_args(option):
             return value
-        if kind is float and type(value) is int:
+        if kind is float and type(value) is int and abs(value) <= sys.float_info.max:
             return float(value)
         if kind is int and type(value) is float and value.is_integer():  # --max_iters=1e3
             return int(value)
@@ -209,24 +296,35 @@ def _parse(text: str) -> Any:
 
 def parse_flags(argv: list[str], usage: str | None) -> tuple[str | None, dict[str, Any]]:
     """Split `CONFIG --a=1 --b 2 --c` into the config's path and {"a": "1", "b": "2", "c": True}."""
-    path, flags, waiting = None, dict[str, Any](), None
-    for word in argv:
+    path, flags, words = None, dict[str, Any](), list(argv)
+    while words:
+        word = words.pop(0)
         if word in ("-h", "--help"):
             # Config's fields and their comments are the help, so the two cannot drift apart.
-            lines = inspect.getsource(Config).partition("    model_args")[0].splitlines()[2:]
-            print(usage, "Training keys:", *lines, sep="\n")
+            lines = inspect.getsource(Config).partition("\n\n")[0].splitlines()[2:]
+            print(usage, "Training keys:", *(x for x in lines if "model_args" not in x), sep="\n")
             print("Model keys: each field of GPTConfig in model_NAME.py, such as ffn and n_layer.")
             sys.exit(0)
-        if word.startswith("--"):
-            key, equals, value = word[2:].partition("=")
-            flags[key], waiting = (value, None) if equals else (True, key)
-        elif waiting and (path or not word.endswith(".py")):
-            flags[waiting], waiting = word, None
+        elif word.startswith("--"):
+            key, equals, text = word[2:].partition("=")
+            value: Any = text if equals else True
+            if not equals and words and not words[0].startswith("--") and words[0] != "-h":
+                # `--dataset corpus.py` is one flag; `--decay_all my.py` is a flag and the config.
+                takes_py = path or _training_keys().get(key) is str
+                value = words.pop(0) if takes_py or not words[0].endswith(".py") else True
+            is_list = STUDY_KEYS.get(key) in (list, dict)
+            flags[key] = f"{flags[key]},{value}" if is_list and key in flags else value
         elif path is None:
-            path, waiting = word, None
+            path = word
         else:
             raise ValueError(f"unexpected {word!r}; give one config file, then --key=value flags")
     return path, flags
+
+
+@cache
+def warn(message: str) -> None:
+    """Say it on standard error, once."""
+    print(f"warning: {message}", file=sys.stderr)
 
 
 def run_command(main: Callable[[list[str]], None]) -> None:
@@ -234,7 +332,14 @@ def run_command(main: Callable[[list[str]], None]) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace", line_buffering=True)  # for ASCII terminals
     try:
-        main(sys.argv[1:])
+        try:
+            main(sys.argv[1:])
+        finally:
+            print(end="", flush=True)  # argparse hides a failed write, which would surface at exit
+    except BrokenPipeError:  # the reader has left, as `head` does
+        for stream in (sys.stdout, sys.stderr):  # or Python would complain as it flushes at exit
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        sys.exit(141)
     except (ValueError, OSError, FloatingPointError) as error:
         sys.exit(f"error: {error}")
     except (MemoryError, RuntimeError) as error:  # torch runs out of memory with a RuntimeError

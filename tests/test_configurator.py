@@ -1,12 +1,16 @@
+import os
+import subprocess
+import sys
+from dataclasses import asdict
 from pathlib import Path
 
 import pytest
-from commands import refusal, run
+from commands import ROOT, posix_only, refusal, run
 
 import prepare
 import sample
 import train
-from configurator import load_config, parse_flags
+from configurator import load_config, parse_flags, read_config_file, warn
 
 
 def from_flags(*argv):
@@ -68,6 +72,24 @@ def test_another_model_drops_only_what_it_cannot_read():
         ("--seeds=1,2", "study.py"),
         ("--dataset=nowhere.txt", "nowhere.txt"),
         ("other.py", "one config file"),
+        ("--n_embd=1e20", "n_embd must be at most 16,384"),
+        ("--n_layer=1e6", "n_layer must be at most 1,000"),
+        ("--seed=1e30", "seed must be at most 18,446,744,073,709,551,615"),
+        ("--learning_rate=1e39", "learning_rate must be at most 1e+30"),
+        ("--weight_decay=1e39", "weight_decay must be at most"),
+        ("--batch_size=1e20", "batch_size must be at most"),
+        ("--max_iters=1e30", "max_iters must be at most"),
+        pytest.param("--beta2=" + "9" * 400, "beta2 must be float", id="400 digits"),
+        ("--init_from=resum", "scratch, resume, or a run folder"),
+        ("--init_from=gpt2-xl", "GPT-2's weights do not fit"),
+        ("--eval_iters=200", "set eval_tokens"),
+        ("--eval_only", "evaluate.py"),
+        ("--always_save_checkpoint=False", "best.pt"),
+        ("--bias=False", "no counterpart"),
+        ("--decay_lr=False", "set schedule"),
+        ("--lr_decay_iters=9", "until max_iters"),
+        ("--backend=gloo", "follows device"),
+        ("--vocab_size=512", "prepare.py"),
     ],
 )
 def test_bad_flags_are_refused(flag, cause):
@@ -83,6 +105,8 @@ def test_bad_flags_are_refused(flag, cause):
         ("max_iters = (", "SyntaxError"),
         ("ffn = swiglu", "NameError"),
         ("ffn = {'kind': object()}", "plain"),
+        ("max_iters: 3", "a Python file"),
+        ("eval_iters = 9\ndecay_lr = True", "block_size); decay_lr (set schedule"),
         ("base = 'my.py'", "its own base"),
         ("base = 'nowhere.py'", "no config file nowhere.py"),
     ],
@@ -93,9 +117,94 @@ def test_bad_config_files_are_refused(tmp_path, source, cause):
 
 
 @pytest.mark.parametrize(
-    "script, word", [(train, "eval_interval"), (sample, "--top_k"), (prepare, "--heldout")]
+    "script, word", [(train, "wandb_run_name"), (sample, "--top_k"), (prepare, "--heldout")]
 )
 def test_help(script, word, capsys):
     with pytest.raises(SystemExit) as stop:
         run(script, "--help")
     assert stop.value.code == 0 and word in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "name, source",
+    [
+        ("cfg.json", '{"max_iters": 3}'),
+        ("cfg.json", '[{"compile": false}]'),
+        ("cfg.yaml", "max_iters: 3\nseed: 2"),
+        ("cfg.yaml", "model:\n  n_layer: 3"),
+    ],
+)
+def test_a_config_in_another_language_is_refused(tmp_path, name, source):
+    (tmp_path / name).write_text(source)
+    with pytest.raises(ValueError, match="a Python file"):
+        load_config(tmp_path / name)
+
+
+def test_a_python_file_can_be_the_dataset():
+    assert parse_flags(["--dataset", "corpus.py"], "") == (None, {"dataset": "corpus.py"})
+    assert parse_flags(["--solo", "my.py", "--dataset", "corpus.py"], "") == (
+        "my.py",
+        {"solo": True, "dataset": "corpus.py"},
+    )
+
+
+def test_a_repeated_list_flag_adds_and_any_other_replaces():
+    argv = "--seeds=1,2 --seeds 3 --arms=a --arms=b --max_iters=1 --max_iters=2"
+    assert parse_flags(argv.split(), "")[1] == dict(seeds="1,2,3", arms="a,b", max_iters="2")
+
+
+@pytest.fixture
+def warnings(capsys):
+    warn.cache_clear()
+    return lambda: capsys.readouterr().err.splitlines()
+
+
+@pytest.mark.parametrize(
+    "idle, cure",
+    [
+        (["--min_lr=1e-5"], "--schedule=cosine"),
+        (["--beta1=0.8", "--schedule=one_cycle"], "--schedule=cosine"),
+        (["--decay_all=true", "--weight_decay=0"], "--weight_decay=1"),
+        (["--wandb_project=mine"], "--wandb_log"),
+        (["--line_documents=true"], "--dataset=a.txt"),
+        (["--line_documents=true", "--dataset=a.jsonl"], "--dataset=."),
+        (["--encoding=cp1252", f"--dataset={ROOT / 'tests/format1/data'}"], "--dataset=a.txt"),
+        (["--text_field=story", "--dataset=a.txt"], "--dataset=a.jsonl"),
+        (["--tokenizer=gpt2", "--init_from=."], "--init_from=scratch"),
+    ],
+)
+def test_a_key_with_no_effect_gets_one_warning(idle, cure, warnings, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("a.txt").touch(), Path("a.jsonl").touch()
+    from_flags(*idle, cure)
+    assert not warnings()
+    from_flags(*idle), from_flags(*idle)
+    (line,) = warnings()
+    assert line.startswith(f"warning: {idle[0][2:].split('=')[0]} has no effect with")
+
+
+def test_a_config_that_sets_nothing_gets_a_warning(tmp_path, warnings):
+    (tmp_path / "my.py").write_text("class Settings:\n    max_iters = 3")
+    load_config(tmp_path / "my.py")
+    assert "sets no key" in warnings()[0]
+
+
+def test_no_built_in_arm_warns_even_with_every_key_spelt_out(warnings):
+    for path in (ROOT / "config").glob("*.py"):
+        for arm in [None, *read_config_file(path).get("arms", {})]:
+            settings = asdict(load_config(path, arm))
+            load_config(None, None, settings.pop("model_args") | settings)
+    assert not warnings()
+
+
+@posix_only
+@pytest.mark.parametrize("call", ["print(1)", "argparse.ArgumentParser().parse_args(['-h'])"])
+def test_a_closed_pipe_is_not_an_error_message(call):
+    reader, writer = os.pipe()
+    os.close(reader)
+    code = f"import argparse, configurator; configurator.run_command(lambda argv: {call})"
+    env = os.environ | {"PYTHONUNBUFFERED": ""}
+    pipes = dict(stdout=writer, stderr=subprocess.PIPE)
+    done = subprocess.run([sys.executable, "-c", code], cwd=ROOT, env=env, **pipes)
+    os.close(writer)
+    assert (done.returncode, done.stderr) == (141, b"")
