@@ -2,6 +2,7 @@
 
     python prepare.py tinystories
     python prepare.py --input my.txt --out_dir data/mine --tokenizer bpe
+    python prepare.py --input stories.jsonl --out_dir data/stories --tokenizer gpt2
 
 The text streams through in chunks, and the folder is filled only once everything has worked.
 """
@@ -11,125 +12,157 @@ import hashlib
 import json
 import os
 import shutil
-import tempfile
-from collections.abc import Iterable, Iterator
+from array import array
+from bisect import bisect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
-from filelock import FileLock
+from filelock import FileLock, Timeout
 from tqdm import tqdm
 
-from configurator import run_command
+from configurator import JSON_LINES, Config, run_command
 from pmi import PMITable, count_pmi
-from recipes import RECIPES, Splits, byte_prefix, read_text, recipe_splits
-from tokenizer import Tokenizer, train_bpe, train_char
+from recipes import RECIPES, Splits, input_files, read_input, read_text, recipe_splits
+from tokenizer import END_OF_TEXT, Tokenizer, load_gpt2, train_bpe
 
-_FORMAT = 1
-_FILES = ("train.bin", "val.bin", "heldout.bin", "pmi.npz", "meta.json")
+_FORMAT = 2
+_FILES = ("pmi.npz", "train.bin", "val.bin", "heldout.bin", "meta.json")  # in the order of writing
 _CHUNK = 1 << 20
 _MOST_BPE_TOKENS = 2**18
 
 
 def prepare(
-    splits: Splits, out_dir: str | Path, tokenizer: str = "char", vocab_size: int = 512
+    splits: Splits, out_dir: str | Path, tokenizer: str | Tokenizer = "char", vocab_size: int = 512
 ) -> None:
     """Write `splits` to `out_dir` as tokens. `vocab_size` is for the "bpe" tokenizer."""
-    out_dir = Path(out_dir)
     if tokenizer == "bpe" and not 256 <= vocab_size <= _MOST_BPE_TOKENS:
         raise ValueError(f"--vocab_size must be from 256 to {_MOST_BPE_TOKENS}, not {vocab_size}")
-    taken = [name for name in _FILES if (out_dir / name).exists()]
-    if taken and "pmi.npz" not in taken:
-        raise ValueError(f"{out_dir} holds a {taken[0]} that is not ours; choose another --out_dir")
-    out_dir.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=out_dir.parent, prefix=".preparing-") as temporary:
-        stage = Path(temporary)
-        sizes = {name: _spool(chunks, stage / name) for name, chunks in splits.items()}
-        if "val" not in sizes:
-            whole = sizes["train"]
-            sizes["train"], sizes["val"] = _split_off_tenth(stage / "train", stage / "val", whole)
-        _require_two_each(sizes, "characters")
+    with _staging(Path(out_dir)) as stage:
+        # 1. Copy the text to disk. Unless there is a validation split, the last tenth becomes one.
+        names = _spool(splits, stage)
 
-        def chunks(name: str, doing: str) -> Iterator[str]:
-            # The spooled text is clean already, so it is read back with no translation.
-            bar = tqdm(desc=f"{doing} {name}", total=sizes[name], unit_scale=True, delay=2)
-            with bar, open(stage / name, encoding="utf-8", newline="") as file:
-                while chunk := file.read(_CHUNK):
-                    bar.update(len(chunk))
-                    yield chunk
-
+        # 2. Choose the tokens: BPE's merges, or none, and then whatever characters are left.
         if tokenizer == "bpe":
-            vocabulary = train_bpe(chunks("train", "scan"), vocab_size)
-        else:
-            vocabulary = train_char(chunk for name in sizes for chunk in chunks(name, "scan"))
-        dtype = "<u2" if len(vocabulary.tokens) <= 2**16 else "<u4"
-        summary: dict[str, dict[str, Any]] = {
-            name: {
-                "tokens": _write_tokens(chunks(name, "encode"), vocabulary, dtype, stage, name),
-                "characters": size,
-                "bytes": (stage / name).stat().st_size,
-                "sha256": _sha256(stage / f"{name}.bin"),
-            }
-            for name, size in sizes.items()
-        }
-        _require_two_each({name: split["tokens"] for name, split in summary.items()}, "tokens")
-        table = count_pmi(_read_tokens(stage / "train.bin", dtype))
-        np.savez(stage / "pmi.npz", **vars(table))
-        meta = dict(format=_FORMAT, dtype=dtype, splits=summary, tokenizer=vocabulary.to_dict())
+            tokenizer = train_bpe(_text(stage / "train", "learn"), vocab_size)
+        elif isinstance(tokenizer, str):
+            tokenizer = load_gpt2() if tokenizer == "gpt2" else Tokenizer("char", [])
+        tokenizer = tokenizer.extended(c for name in names for c in _text(stage / name, "scan"))
+
+        # 3. Write each split as a row of ids, and count which pairs go together.
+        dtype = "<u2" if len(tokenizer.tokens) <= 2**16 else "<u4"
+        summary = {name: _write_tokens(stage / name, tokenizer, dtype) for name in names}
+        np.savez(stage / "pmi.npz", **vars(count_pmi(_read_tokens(stage / "train.bin", dtype))))
+        version = _FORMAT if tokenizer.pattern or tokenizer.end_of_text is not None else 1
+        meta = dict(format=version, dtype=dtype, splits=summary, tokenizer=tokenizer.to_dict())
         (stage / "meta.json").write_text(json.dumps(meta, indent=1))
-
-        out_dir.mkdir(exist_ok=True)
-        for name in _FILES:  # meta.json goes last: it marks the folder as whole
-            if (stage / name).exists():
-                (stage / name).replace(out_dir / name)
-            else:
-                (out_dir / name).unlink(missing_ok=True)
-    print(f"{'replaced' if taken else 'prepared'} {out_dir}")
-    print(_describe(load_dataset(out_dir)))
+    print(_describe(_open_folder(Path(out_dir), check=False), summary))
 
 
-def _spool(chunks: Iterable[str], path: Path) -> int:
-    with open(path, "w", encoding="utf-8", newline="") as file:
-        return sum(file.write(chunk) for chunk in chunks)
+def _write_tokens(text: Path, tokenizer: Tokenizer, dtype: str) -> dict[str, Any]:
+    sizes, path = np.zeros(3, np.int64), text.with_suffix(".bin")
+    with open(path, "wb") as file:
+        for ids in tokenizer.encode_chunks(_text(text, "encode")):
+            file.write(ids.astype(dtype).data)
+            sizes += len(ids), *tokenizer.measure(ids)
+    _require_two(text.name, sizes[0], "tokens")
+    return dict(zip(["tokens", "characters", "bytes"], sizes.tolist()), sha256=_sha256(path))
 
 
-def _split_off_tenth(source: Path, target: Path, characters: int) -> tuple[int, int]:
-    """Move the last tenth of the characters to another file. Returns the two lengths."""
-    kept = characters * 9 // 10
-    with open(source, encoding="utf-8", newline="") as file:
-        steps = (min(_CHUNK, kept - done) for done in range(0, kept, _CHUNK))
-        kept_bytes = sum(len(file.read(step).encode()) for step in steps)
-    with open(source, "r+b") as head, open(target, "wb") as tail:
-        head.seek(kept_bytes)
-        shutil.copyfileobj(head, tail)
-        head.truncate(kept_bytes)
-    return kept, characters - kept
-
-
-def _require_two_each(sizes: dict[str, int], unit: str) -> None:
-    for name, size in sizes.items():
-        if size < 2:
-            raise ValueError(f"the {name} split has {size} {unit} but needs 2; give more text")
-
-
-def _write_tokens(
-    chunks: Iterable[str], tokenizer: Tokenizer, dtype: str, folder: Path, name: str
-) -> int:
-    with open(folder / f"{name}.bin", "wb") as file:
-        written = sum(file.write(tokenizer.encode(text).astype(dtype).data) for text in chunks)
-    return written // np.dtype(dtype).itemsize
-
-
-def _read_tokens(path: Path, dtype: str) -> Iterator[np.ndarray]:
+def _read_tokens(path: Path, dtype: str | np.dtype) -> Iterator[np.ndarray]:
     with open(path, "rb") as file:
         while block := file.read(8 * _CHUNK):
             yield np.frombuffer(block, dtype)
 
 
+# ---- That is the idea. The rest handles files: making them safely, and reading them back ----
+
+
+@contextmanager
+def _staging(out_dir: Path) -> Iterator[Path]:
+    """A folder to work in, inside `out_dir`. If all goes well, its files replace the dataset."""
+    taken = [name for name in _FILES if (out_dir / name).exists()]
+    if taken and "pmi.npz" not in taken:
+        raise ValueError(f"{out_dir} holds a {taken[0]} that is not ours; choose another --out_dir")
+    stage, is_new = out_dir / ".preparing", not out_dir.exists()
+    stage.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(stage / "lock", blocking=False).acquire()
+    except Timeout:
+        raise ValueError(f"another prepare.py is writing to {out_dir}") from None
+    try:
+        with lock:
+            for path in set(stage.iterdir()) - {stage / "lock"}:  # what a killed run left
+                path.unlink()
+            yield stage
+            for name in _FILES:
+                if (stage / name).exists():
+                    (stage / name).replace(out_dir / name)
+                else:
+                    (out_dir / name).unlink(missing_ok=True)
+    finally:
+        shutil.rmtree(stage, ignore_errors=True)
+        if is_new and not any(out_dir.iterdir()):
+            out_dir.rmdir()
+    print(f"{'replaced' if taken else 'prepared'} {out_dir}")
+
+
+def _spool(splits: Splits, stage: Path) -> list[str]:
+    """Write each split's text to a file of its name. Returns the names."""
+    sizes, ends = dict.fromkeys(splits, 0), array("q")  # in characters; where documents end
+    for name, chunks in splits.items():
+        with _open_spool(stage / name, "w") as file:
+            for chunk in chunks:
+                sizes[name] += file.write(chunk)
+                if name == "train" and chunk.endswith(END_OF_TEXT):
+                    ends.append(sizes[name])
+    if "val" not in sizes:
+        if len(ends) == 1:
+            raise ValueError("there is 1 document, but validation needs another; or give one .txt")
+        kept = sizes["train"] * 9 // 10
+        kept = ends[max(bisect(ends, kept) - 1, 0)] if ends else kept  # no document is cut
+        sizes["train"], sizes["val"] = kept, sizes["train"] - kept
+        with _open_spool(stage / "train", "r") as file:
+            steps = (min(_CHUNK, kept - done) for done in range(0, kept, _CHUNK))
+            kept_bytes = sum(len(file.read(n).encode(errors="surrogateescape")) for n in steps)
+        with open(stage / "train", "r+b") as head, open(stage / "val", "wb") as tail:
+            head.seek(kept_bytes)
+            shutil.copyfileobj(head, tail)
+            head.truncate(kept_bytes)
+    for name, size in sizes.items():
+        _require_two(name, size, "characters")
+    return list(sizes)
+
+
+def _open_spool(path: Path, mode: str) -> IO[str]:
+    """The text is clean already, so line ends are left alone; END_OF_TEXT takes one byte."""
+    return open(path, mode, encoding="utf-8", errors="surrogateescape", newline="")
+
+
+def _text(path: Path, doing: str) -> Iterator[str]:
+    bar = tqdm(desc=f"{doing} {path.name}", total=path.stat().st_size, unit_scale=True, delay=2)
+    with bar, _open_spool(path, "r") as file:
+        while chunk := file.read(_CHUNK):
+            bar.update(len(chunk.encode(errors="replace")))
+            yield chunk
+
+
+def _require_two(name: str, size: int, unit: str) -> None:
+    if size < 2:
+        raise ValueError(f"the {name} split has {size} {unit} but needs 2; give more text")
+
+
 def _sha256(path: Path) -> str:
     with open(path, "rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _key(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 # ---- Reading a dataset back ----
@@ -151,61 +184,180 @@ class Dataset:
                 )
 
     def pmi(self) -> PMITable:
-        with np.load(self.folder / "pmi.npz") as stored:
-            return PMITable(**stored)
+        if not (self.folder / "meta.json").exists():  # nanoGPT's folders store none
+            return count_pmi(_read_tokens(self.folder / "train.bin", "<u2"))
+        with (
+            _reporting_damage(self.folder / "pmi.npz"),
+            open(self.folder / "pmi.npz", "rb") as file,
+        ):
+            return PMITable(**np.load(file))
 
 
 def load_dataset(
-    dataset: str | Path, data_dir: str | Path = "data", encoding: str = "utf-8-sig"
+    dataset: str | Path,
+    data_dir: str | Path = "data",
+    encoding: str = "utf-8-sig",
+    check: bool = True,
 ) -> Dataset:
-    """Open a recipe's name, a prepared folder or a text file, preparing it first if need be."""
-    folder = _path(str(dataset))
-    if dataset in RECIPES:
-        folder = Path(data_dir) / dataset
-    elif folder.is_file():  # named by its content, so an edited file is never served stale
-        key = hashlib.sha256(f"{_sha256(folder)} {encoding}".encode()).hexdigest()
-        folder = Path(data_dir) / f"text-{key[:16]}"
-    elif not (folder / "meta.json").exists():
+    """Open a recipe's name, a file or a folder, preparing it first if need be."""
+    name = dataset if isinstance(dataset, str) else os.path.abspath(_path(str(dataset)))
+    return dataset_for(Config(name, encoding, str(data_dir)), check=check)
+
+
+def dataset_for(config: Config, tokenizer: Tokenizer | None = None, check: bool = True) -> Dataset:
+    """A run's dataset. If a `tokenizer` is given, it is in those tokens, extended as need be.
+
+    `check=False` hashes nothing again: it is for a process that follows one which has checked.
+    """
+    wanted = tokenizer or _choose_tokenizer(config.tokenizer, config.tokenizer_from)
+    data = _as_it_comes(config, wanted, check)
+    if isinstance(wanted, Tokenizer):
+        # Extending it now lets a fine-tuned run, when it resumes, find the folder that it had.
+        alphabet = data.tokenizer.tokens if data.tokenizer.kind == "char" else []
+        ending = "" if data.tokenizer.end_of_text is None else END_OF_TEXT
+        wanted = wanted.extended([b"".join(alphabet).decode(), ending])
+    if wanted in ("auto", data.tokenizer.kind, data.tokenizer):
+        return data
+    splits: Splits = {
+        name: data.tokenizer.decode_chunks(_read_tokens(data.folder / f"{name}.bin", ids.dtype))
+        for name, ids in data.splits.items()
+    }
+    name = f"encoded-{_key(f'{data.fingerprint} {wanted}')}"
+    return _cached(Path(config.data_dir) / name, lambda: splits, wanted, check)
+
+
+def _choose_tokenizer(kind: str, source: str | Path | None) -> str | Tokenizer:
+    if not source:
+        return load_gpt2() if kind == "gpt2" else kind
+    if (Path(source) / "vocab.json").exists():
+        tokenizer = load_gpt2(source)
+    elif Path(source).is_file() or any(Path(source).glob("*.pt")):
+        from checkpoint import load_checkpoint  # here, since importing torch is slow
+
+        tokenizer = Tokenizer.from_dict(load_checkpoint(source)["tokenizer"])
+    else:
+        raise ValueError(f"--tokenizer_from={source} holds no checkpoint, nor GPT-2's vocab.json")
+    if kind not in ("auto", tokenizer.kind):
+        raise ValueError(f"--tokenizer is {kind}, but that of {source} is {tokenizer.kind}")
+    return tokenizer
+
+
+def _as_it_comes(config: Config, wanted: str | Tokenizer, check: bool) -> Dataset:
+    """In the dataset's own tokens, which for the user's text are characters."""
+    name, path, cache = config.dataset, Path(config.dataset), Path(config.data_dir)
+    if name in RECIPES:
+        download = partial(recipe_splits, name, cache / "downloads")
+        return _cached(cache / name, download, RECIPES[name].tokenizer, check)
+    if (path / "pmi.npz").exists() or all((path / f).exists() for f in ("meta.json", "train.bin")):
+        return _open_folder(path, check)
+    if (path / "train.bin").exists():
+        return _open_nanogpt(path, wanted, cache, check)
+    if not name or not (path.is_file() or path.is_dir()):
         raise ValueError(
-            f"dataset {str(dataset)!r} is not a text file, a folder made by prepare.py "
-            f"or a recipe ({', '.join(RECIPES)})"
+            f"dataset {name!r} is not a file, a folder or a recipe ({', '.join(RECIPES)})"
         )
+    # Named by its content, so an edited file is never served stale.
+    files = input_files(path)
+    content = f"{_hashes(files, cache, check)} {config.encoding}"
+    if config.line_documents or path.is_dir() or path.suffix.lower() in JSON_LINES:
+        content += ascii([config.text_field, config.line_documents, [f.suffix for f in files]])
+    else:
+        next(read_text(files, config.encoding), None)  # so that a warning comes at every run
+    text = read_input([path], config.encoding, config.text_field, config.line_documents)
+    return _cached(cache / f"text-{_key(content)}", lambda: {"train": text}, "char", check)
+
+
+def _hashes(files: list[Path], cache: Path, check: bool) -> str:
+    """Each file's SHA-256. They are noted down for the processes that do not check."""
+    stamps = [(file.resolve(), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+    note = cache / ".hashes" / _key(ascii(stamps))
+    if not check and note.exists() and note.stat().st_size == 65 * len(files) - 1:
+        return note.read_text()
+    hashes = " ".join(map(_sha256, files))
+    with suppress(OSError):  # the cache may be read-only
+        note.parent.mkdir(parents=True, exist_ok=True)
+        note.write_text(hashes)
+    return hashes
+
+
+def _cached(
+    folder: Path, splits: Callable[[], Splits], tokenizer: str | Tokenizer, check: bool
+) -> Dataset:
     if not (folder / "meta.json").exists():
-        Path(data_dir).mkdir(parents=True, exist_ok=True)
-        with FileLock(Path(data_dir) / ".lock"):  # runs side by side prepare it once
-            missing = not (folder / "meta.json").exists()
-            if missing and dataset in RECIPES:
-                splits = recipe_splits(str(dataset), Path(data_dir) / "downloads")
-                prepare(splits, folder, RECIPES[str(dataset)].tokenizer)
-            elif missing:
-                prepare({"train": read_text([_path(str(dataset))], encoding)}, folder)
-    return _open_folder(folder)
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder.parent / ".lock"):  # runs side by side prepare it once
+            if not (folder / "meta.json").exists():
+                prepare(splits(), folder, tokenizer)
+    return _open_folder(folder, check)
 
 
-def _open_folder(folder: Path) -> Dataset:
-    try:
+def _open_folder(folder: Path, check: bool) -> Dataset:
+    with _reporting_damage(folder / "meta.json"):
         meta = json.loads((folder / "meta.json").read_bytes())
-        version = meta["format"]
-    except (ValueError, KeyError, TypeError) as error:
-        raise ValueError(f"{folder / 'meta.json'} is damaged; prepare the dataset again") from error
-    if version != _FORMAT:
-        raise ValueError(f"{folder} has format {version}, not {_FORMAT}; upgrade nanopoly")
+        is_newer = meta["format"] > _FORMAT
+    if is_newer:
+        raise ValueError(f"{folder} has format {meta['format']}, not {_FORMAT}; upgrade nanopoly")
+    with _reporting_damage(folder / "meta.json"):
+        tokenizer, dtype = Tokenizer.from_dict(meta["tokenizer"]), np.dtype(meta["dtype"])
+        names = dict.fromkeys(["train", "val", *meta["splits"]])
+        hashes = {name: meta["splits"][name]["sha256"] for name in names}
+        if dtype != ("<u2" if len(tokenizer.tokens) <= 2**16 else "<u4"):
+            raise ValueError
     splits: dict[str, np.ndarray] = {}
-    for name, split in meta["splits"].items():
-        path = folder / f"{name}.bin"
-        if _sha256(path) != split["sha256"]:
-            raise ValueError(f"the data in {path} has changed since it was made; prepare it again")
-        splits[name] = np.memmap(path, dtype=meta["dtype"], mode="r")
+    for name, path in ((name, folder / f"{name}.bin") for name in names):
+        with _reporting_damage(path, "has changed since it was made"):
+            if check and _sha256(path) != hashes[name]:
+                raise ValueError
+            splits[name] = np.memmap(path, dtype, mode="r")
     content = json.dumps([meta["splits"], meta["tokenizer"]], sort_keys=True)
-    fingerprint = hashlib.sha256(content.encode()).hexdigest()[:16]
-    return Dataset(folder, Tokenizer.from_dict(meta["tokenizer"]), splits, fingerprint)
+    return Dataset(folder, tokenizer, splits, _key(content))
 
 
-def _describe(data: Dataset) -> str:
+@contextmanager
+def _reporting_damage(path: Path, how: str = "is damaged") -> Iterator[None]:
+    try:
+        yield
+    except PermissionError:
+        raise
+    except Exception as error:  # a damaged file can fail in any of its parser's ways
+        raise ValueError(
+            f"{path} {how if path.exists() else 'is missing'}; run prepare.py again or, if "
+            f"training made it, delete {path.parent}"
+        ) from error
+
+
+def _open_nanogpt(folder: Path, wanted: str | Tokenizer, cache: Path, check: bool) -> Dataset:
+    """GPT-2's ids in train.bin and val.bin, used where they lie."""
+    if (folder / "meta.pkl").exists():
+        raise ValueError(
+            f"{folder} has its vocabulary in meta.pkl, and opening a pickle can run code; "
+            "give the text instead, as in --dataset=input.txt"
+        )
+    files = [folder / "train.bin", folder / "val.bin"]
+    for file in files:
+        size = file.stat().st_size
+        if not size or size % 2 or (check and max(map(np.max, _read_tokens(file, "<u2"))) > 50256):
+            raise ValueError(f"{file} does not hold GPT-2's ids in 16 bits; give the text instead")
+    tokenizer = wanted if isinstance(wanted, Tokenizer) and wanted.kind == "gpt2" else None
+    tokenizer = tokenizer or load_gpt2(folder)
+    splits: dict[str, np.ndarray] = {file.stem: np.memmap(file, "<u2", mode="r") for file in files}
+    if 50256 in splits["train"][: 8 * _CHUNK]:  # it is made of documents
+        tokenizer = tokenizer.extended([END_OF_TEXT])
+    fingerprint = _key(f"{_hashes(files, cache, check)} {tokenizer.end_of_text}")
+    return Dataset(folder, tokenizer, splits, fingerprint)
+
+
+# ---- The command ----
+
+
+def _describe(data: Dataset, summary: dict[str, Any]) -> str:
     lines = [f"  {data.tokenizer.kind} vocabulary of {len(data.tokenizer.tokens):,}"]
-    for name, split in json.loads((data.folder / "meta.json").read_bytes())["splits"].items():
-        tokens, size = split["tokens"], split["bytes"]
+    for name, split in summary.items():
+        tokens, size, end = split["tokens"], split["bytes"], data.tokenizer.end_of_text
         lines.append(f"  {name:8}{tokens:12,} tokens, {size / tokens:.2f} bytes per token")
+        if end is not None:
+            blocks = _read_tokens(data.folder / f"{name}.bin", data.splits[name].dtype)
+            lines[-1] += f", {sum((ids == end).sum() for ids in blocks):,} documents"
     table = data.pmi()
     unseen = (table.bins(data.splits["val"][:_CHUNK]) < 0).mean()
     edges = ", ".join(f"{edge:.2f}" for edge in table.edges)
@@ -223,45 +375,49 @@ def main(argv: list[str]) -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add = parser.add_argument
+    add_paths = partial(add, nargs="+", action="extend", type=_path)
     add("recipe", nargs="?", choices=RECIPES, metavar="NAME", help=", ".join(RECIPES))
-    add(
-        "--source",
-        nargs="+",
-        type=_path,
-        default=[],
-        help="local files in place of a recipe's downloads",
-    )
-    add("--input", nargs="+", type=_path, help="text files, joined in this order")
-    add("--val", type=_path, help="validation text (default: the last 10%% of the input)")
-    add("--heldout", type=_path, help="text that is scored once, at the best checkpoint")
+    add_paths("--source", default=[], help="local files in place of a recipe's downloads")
+    add_paths("--input", help="text files, joined in this order; or JSON Lines, or folders")
+    add_paths("--val", help="validation text (default: the last 10%% of the input)")
+    add_paths("--heldout", help="text that is scored once, at the best checkpoint")
     add("--encoding", help="of those three (default: utf-8-sig)")
+    add("--text_field", help="the field of a JSON Lines row that holds its text (default: text)")
+    add("--line_documents", action="store_const", const=True, help="each line is a document")
     add("--max_bytes", type=int, help="use only this prefix of the input")
     add("--max_eval_bytes", type=int, help="use only this prefix of --val and of --heldout")
-    add("--tokenizer", choices=["char", "bpe"], help="default: the recipe's, or char")
+    add("--tokenizer", choices=["char", "bpe", "gpt2"], help="default: the recipe's, or char")
+    add("--tokenizer_from", type=_path, help="a run, or a folder with GPT-2's vocab.json")
     add("--vocab_size", type=int, help="for bpe (default: 512)")
     add("--out_dir", type=_path, help="default for a recipe: data/NAME")
     args = parser.parse_args(argv)
 
-    file_flags = ("input", "val", "heldout", "encoding", "max_bytes", "max_eval_bytes")
+    if args.vocab_size is not None and args.tokenizer_from:
+        raise ValueError("--vocab_size does not apply to the tokens of --tokenizer_from")
+    reading = ("encoding", "text_field", "line_documents")
     if args.recipe:
+        file_flags = ("input", "val", "heldout", *reading, "max_bytes", "max_eval_bytes")
         if stray := [flag for flag in file_flags if getattr(args, flag) is not None]:
             raise ValueError(f"--{stray[0]} does not apply to a recipe; its files go in --source")
-        if not args.out_dir and (args.tokenizer or args.vocab_size):
+        if not args.out_dir and (args.tokenizer or args.tokenizer_from or args.vocab_size):
             raise ValueError(f"configs expect data/{args.recipe}'s usual tokens; give an --out_dir")
-        out_dir = args.out_dir or Path("data") / args.recipe
-        tokenizer = args.tokenizer or RECIPES[args.recipe].tokenizer
-        splits = recipe_splits(args.recipe, out_dir.parent / "downloads", args.source)
+        out_dir, usual = args.out_dir or Path("data") / args.recipe, RECIPES[args.recipe].tokenizer
+        home = out_dir.parent
+        home = out_dir if home.exists() and not os.access(home, os.W_OK) else home
+        splits = recipe_splits(args.recipe, home / "downloads", args.source)
     elif args.input and args.out_dir and not args.source:
         if any(size is not None and size < 1 for size in (args.max_bytes, args.max_eval_bytes)):
             raise ValueError("--max_bytes and --max_eval_bytes must be above 0")
-        out_dir, tokenizer = args.out_dir, args.tokenizer or "char"
-        encoding = args.encoding or "utf-8-sig"
-        splits = {"train": byte_prefix(read_text(args.input, encoding), args.max_bytes)}
+        out_dir, usual = args.out_dir, "char"
+        how = {flag: getattr(args, flag) for flag in reading if getattr(args, flag)}
+        splits = {"train": read_input(args.input, max_bytes=args.max_bytes, **how)}
         for name in ("val", "heldout"):
-            if path := getattr(args, name):
-                splits[name] = byte_prefix(read_text([path], encoding), args.max_eval_bytes)
+            if paths := getattr(args, name):
+                splits[name] = read_input(paths, max_bytes=args.max_eval_bytes, **how)
     else:
         raise ValueError("give a recipe's name, or --input FILE and --out_dir DIR; see --help")
+    tokenizer = _choose_tokenizer(args.tokenizer or "auto", args.tokenizer_from)
+    tokenizer = usual if tokenizer == "auto" else tokenizer
     if args.vocab_size is not None and tokenizer != "bpe":
         raise ValueError("--vocab_size applies only to --tokenizer bpe")
     prepare(splits, out_dir, tokenizer, 512 if args.vocab_size is None else args.vocab_size)

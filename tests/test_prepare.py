@@ -1,23 +1,30 @@
+import gzip
 import hashlib
 import http.server
 import io
 import json
 import math
+import os
+import shutil
 import threading
 import zipfile
 from collections import Counter
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
-from commands import python, refusal, run
+from commands import ROOT, python, refusal, run
+from filelock import FileLock
 from hypothesis import given
 from hypothesis import strategies as st
 
 import prepare
 import recipes
+from checkpoint import load_checkpoint, load_model
+from configurator import Config, warn
 from pmi import count_pmi
-from prepare import load_dataset
+from prepare import dataset_for, load_dataset
 from recipes import RECIPES, Download, byte_prefix
 from tokenizer import Tokenizer, train_bpe
 
@@ -76,6 +83,11 @@ def test_an_ascii_locale(text, tmp_path):
         (b"some text " * 9, ("--tokenizer", "bpe", "--vocab_size", 10**9), ["262144"]),
         (b"some text " * 9, ("--vocab_size", 300), ["only to --tokenizer bpe"]),
         (b"some text " * 9, ("--val", "missing.txt"), ["missing.txt"]),
+        (gzip.compress(b"text", mtime=0), (), ["in.txt is not plain text", "unpack"]),
+        (gzip.compress(b"text", mtime=0), ("--encoding", "latin-1"), ["unpack"]),
+        (b"%PDF-1.4 all in ASCII " * 9, (), ["not plain text", "export"]),
+        (b"PK\x03\x04\x14\0word/document.xml", (), [".docx", "export"]),
+        (b"some text " * 9, ("--tokenizer_from", "nowhere"), ["nowhere holds no checkpoint"]),
     ],
 )
 def test_bad_text_is_refused_and_leaves_nothing(tmp_path, content, flags, causes):
@@ -179,11 +191,12 @@ def test_more_than_65535_ids_take_a_wider_type(tmp_path):
     assert "".join(texts(data).values()) == content
 
 
-def test_many_chunks_equal_one(text, tmp_path, monkeypatch):
-    whole = prepared(tmp_path / "whole", text)
+@pytest.mark.parametrize("flags", [(), ("--tokenizer", "bpe", "--vocab_size", 280)])
+def test_many_chunks_equal_one(text, tmp_path, monkeypatch, flags):
+    whole = prepared(tmp_path / "whole", text, *flags)
     monkeypatch.setattr(prepare, "_CHUNK", 97)
     monkeypatch.setattr(recipes, "_CHUNK", 89)
-    chunked = prepared(tmp_path / "chunked", text.replace("\n", "\r\n"))
+    chunked = prepared(tmp_path / "chunked", text.replace("\n", "\r\n"), *flags)
     assert chunked.fingerprint == whole.fingerprint
     assert np.array_equal(chunked.pmi().pmi, whole.pmi().pmi)
 
@@ -199,6 +212,153 @@ def test_damaged_tokens_are_noticed(text, tmp_path):
     (folder / "val.bin").write_bytes(b"\0" * 100)
     with pytest.raises(ValueError, match="val.bin has changed"):
         load_dataset(folder)
+
+
+@pytest.mark.parametrize("name", ["meta.json", "pmi.npz", "train.bin"])
+@pytest.mark.parametrize("damage", ["half", "", "null", '{"format": 1}', "gone"])
+def test_a_damaged_file_is_named_with_a_remedy_that_works(text_file, tmp_path, name, damage):
+    folder = load_dataset(text_file, tmp_path).folder
+    whole = (folder / name).read_bytes()
+    (folder / name).write_bytes(whole[: len(whole) // 2] if damage == "half" else damage.encode())
+    if damage == "gone":
+        (folder / name).unlink()
+    with pytest.raises(ValueError) as error:
+        load_dataset(folder).pmi()
+    assert str(error.value).startswith(str(folder / name))
+    assert str(error.value).endswith(f"delete {folder}")
+    shutil.rmtree(folder)
+    assert (load_dataset(text_file, tmp_path).folder / "train.bin").exists()
+
+
+def test_without_check_nothing_is_hashed_again(text_file, tmp_path, monkeypatch):
+    config = Config(dataset=str(text_file), data_dir=str(tmp_path))
+    other = Tokenizer("char", [b"z"])
+    checked = dataset_for(config).fingerprint, dataset_for(config, other).fingerprint
+    monkeypatch.setattr(prepare, "_sha256", None)
+    assert load_dataset(text_file, tmp_path, check=False).fingerprint == checked[0]
+    assert dataset_for(config, other, check=False).fingerprint == checked[1]
+
+
+def test_a_repeated_flag_adds_its_files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in "abcde":
+        Path(name).write_text(name * 2)
+    run(prepare, *"--input a --input b c --val d --val e --out_dir out".split())  # noqa: SIM905
+    assert texts(load_dataset("out")) == {"train": "aabbcc", "val": "ddee"}
+    assert "not 2" in refusal(prepare, "shakespeare", "--source", "a", "--source", "b")
+
+
+@pytest.mark.parametrize("words", [" किताब पानी", " مَكْتَب می\u200cروم", " cafe\u0301s น้ำดื่ม"])
+def test_a_word_with_combining_marks_can_be_one_token(words):
+    with pytest.raises(ValueError, match="enough for") as error:
+        train_bpe([words * 50], 999)
+    every_merge = int(str(error.value).split("enough for ")[1].split()[0])
+    assert len(train_bpe([words * 50], every_merge).encode(words)) == 2
+
+
+def test_many_nuls_get_a_warning_at_every_run_and_a_few_are_content(text, tmp_path, capsys):
+    (tmp_path / "few.txt").write_text("a\0b" + text, encoding="utf-8")
+    (tmp_path / "many.txt").write_bytes(text.replace("é", "e").encode("utf-16-le"))
+    assert texts(load_dataset(tmp_path / "few.txt", tmp_path))["train"][:3] == "a\0b"
+    load_dataset(tmp_path / "many.txt", tmp_path, "utf-16-le")
+    assert not capsys.readouterr().err
+    for _ in range(2):
+        warn.cache_clear()
+        load_dataset(tmp_path / "many.txt", tmp_path)
+        (line,) = capsys.readouterr().err.splitlines()
+        assert all(word in line for word in ("50%", "many.txt", "NULs", "UTF-16", "token ids"))
+
+
+def test_all_the_work_is_done_inside_out_dir(text, tmp_path):
+    """Its parent may be read-only, or on another disk."""
+    (tmp_path / "data").mkdir()
+    os.utime(tmp_path, ns=(0, 0))
+    prepare.prepare({"train": [text]}, tmp_path / "data")
+    assert tmp_path.stat().st_mtime_ns == 0
+    assert len(list((tmp_path / "data").iterdir())) == 4
+
+
+def test_the_next_run_clears_what_a_killed_one_left(text, tmp_path):
+    dying = "(os._exit(0) for _ in [1])"
+    splits = f"dict(train=['my corpus'], val={dying})"
+    python("-c", f"import os, prepare; prepare.prepare({splits}, {str(tmp_path / 'data')!r})")
+    stage = tmp_path / "data/.preparing"
+    assert (stage / "train").read_text() == "my corpus"
+    (stage / "heldout.bin").write_text("stale")
+    with FileLock(stage / "lock"), pytest.raises(ValueError, match="another prepare.py"):
+        prepare.prepare({"train": [text]}, tmp_path / "data")
+    assert (stage / "train").exists()
+    left = {path.name for path in prepared(tmp_path, text).folder.iterdir()}
+    assert left == {"meta.json", "pmi.npz", "train.bin", "val.bin"}
+
+
+# ---- Stored forms ----
+
+
+def test_plain_characters_keep_the_released_folder_and_fingerprint(tmp_path):
+    (tmp_path / "my.txt").write_bytes("the owl sees the café.\n".encode() * 9)
+    data = load_dataset(tmp_path / "my.txt", tmp_path)
+    assert (data.folder.name, data.fingerprint) == ("text-c9f650a7c865202b", "5d07a89f5c7b415c")
+    assert json.loads((data.folder / "meta.json").read_text())["format"] == 1
+
+
+def test_format_1_keeps_its_fingerprint_and_its_pieces():
+    assert load_dataset(ROOT / "tests/format1/data").fingerprint == "b4be3b01c4c35d2c"
+    stored = dict(kind="bpe", tokens=[*map(chr, range(256)), "e\xcc"])  # e, and half of an accent
+    assert Tokenizer.from_dict(stored).encode("e\u0301").tolist() == [0x65, 0xCC, 0x81]
+    assert Tokenizer.from_dict(stored).to_dict() == stored
+    stored["pattern"] = train_bpe(["ab"], 256).pattern
+    assert Tokenizer.from_dict(stored).encode("e\u0301").tolist() == [256, 0x81]
+
+
+def test_format_2_opens_and_encodes_as_it_did():
+    """Never make tests/format2/data again: add to it."""
+    data = load_dataset(ROOT / "tests/format2/data")
+    assert data.fingerprint == "311cbbc2ad953112" and data.tokenizer.end_of_text == 300
+    ids = data.splits["train"]
+    text = "".join(data.tokenizer.decode_chunks([ids]))
+    assert data.tokenizer.encode(text).tolist() == ids.tolist() and ids[-1] == 300
+    assert len(data.tokenizer.encode(" पानी")) == 1 and (data.pmi().bins(ids) >= 0).all()
+
+
+# ---- A run's tokenizer, on other text ----
+
+
+def test_prepare_reuses_a_runs_tokenizer_and_appends_to_it(trained, text, tmp_path):
+    old = load_model(load_checkpoint(trained))[1].tokens
+    data = prepared(tmp_path, "the Zoo! " * 9, "--tokenizer_from", trained)
+    assert data.tokenizer.tokens == [*old, b"!", b"Z"]
+    assert "".join(texts(data).values()) == "the Zoo! " * 9
+    flags = ("--input", tmp_path / "in.txt", "--out_dir", tmp_path / "d", "--tokenizer", "bpe")
+    assert "is char" in refusal(prepare, *flags, "--tokenizer_from", trained)
+
+
+@pytest.mark.parametrize("source", ["char", "bpe"])
+@pytest.mark.parametrize("dataset", ["recipe", "text", "lines", "format1", "format2"])
+def test_any_dataset_comes_in_any_tokens(dataset, source, bpe, text_file, tmp_path, monkeypatch):
+    monkeypatch.setitem(RECIPES, "recipe", recipes.Recipe(lambda: {"train": ["1+1=2\n" * 9]}))
+    monkeypatch.setattr(prepare, "_CHUNK", 3)  # so that ids are read back in mid-character
+    (tmp_path / "my.txt").write_text("Zoë\nthe cat\n" * 9, encoding="utf-8")
+    places = dict(format1=ROOT / "tests/format1/data", format2=ROOT / "tests/format2/data")
+    name = "recipe" if dataset == "recipe" else places.get(dataset, tmp_path / "my.txt")
+    config = Config(str(name), data_dir=str(tmp_path), line_documents=dataset == "lines")
+    old = bpe if source == "bpe" else Tokenizer("char", [b"t", b"e", b"#"])
+    own, data = dataset_for(config), dataset_for(config, old)
+    assert data.tokenizer.kind == source and data.tokenizer.tokens[: len(old.tokens)] == old.tokens
+    assert texts(data) == texts(own)
+    for name, ids in data.splits.items():
+        documents = (own.splits[name] == own.tokenizer.end_of_text).sum()
+        assert (ids == data.tokenizer.end_of_text).sum() == documents
+        assert bool(documents) == (dataset in ("lines", "format2"))
+    # As when the fine-tuned run resumes, with the tokenizer that it saved:
+    assert dataset_for(config, data.tokenizer).fingerprint == data.fingerprint
+    assert dataset_for(config, own.tokenizer).folder == own.folder
+
+
+def test_the_tokenizer_key_changes_a_datasets_tokens(tmp_path):
+    config = Config(str(ROOT / "tests/format1/data"), data_dir=str(tmp_path))
+    data = dataset_for(replace(config, tokenizer="char"))
+    assert data.tokenizer.kind == "char" and texts(data) == texts(dataset_for(config))
 
 
 # ---- Recipes ----

@@ -1,0 +1,123 @@
+"""GPT-2's tokens, against Hugging Face's. Its vocabulary is downloaded once, and then cached."""
+
+import pickle
+import threading
+from unittest import mock
+
+import numpy as np
+import pytest
+import tiktoken
+from commands import refusal, run
+from hypothesis import given
+from hypothesis import strategies as st
+
+import prepare
+from configurator import Config
+from prepare import dataset_for, load_dataset
+from tokenizer import Tokenizer, load_gpt2
+
+pytestmark = pytest.mark.slow
+BITS = [*"a Z9.<\n\t\xa0\x1cé日🙂", "  ", "\n\n", "'s", "'LL", " the", "पानी", "<|endoftext|>"]
+TEXTS = st.lists(st.sampled_from(BITS), max_size=60).map("".join)
+
+
+@pytest.fixture(scope="module")
+def folder():
+    from huggingface_hub import snapshot_download
+
+    files = ["vocab.json", "merges.txt", "tokenizer*.json", "config.json"]
+    return snapshot_download("openai-community/gpt2", allow_patterns=files)
+
+
+@pytest.fixture(scope="module")
+def theirs(folder):
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(folder)
+
+
+@pytest.fixture(scope="module")
+def ours(folder):
+    return Tokenizer.from_dict(load_gpt2(folder).to_dict())
+
+
+@pytest.fixture(autouse=True, scope="module")
+def offline_tiktoken():
+    with mock.patch.object(tiktoken, "get_encoding", side_effect=ConnectionError):
+        yield
+
+
+@given(TEXTS, st.integers(1, 9))
+def test_the_ids_are_hugging_faces_wherever_the_chunks_end(ours, theirs, text, size):
+    chunks = [text[start : start + size] for start in range(0, len(text), size)]
+    ids = np.concatenate(list(ours.encode_chunks(chunks))).tolist()
+    assert ids == ours.encode(text).tolist() == theirs.encode(text)
+    assert ours.decode(ids) == text
+
+
+@pytest.mark.parametrize("space", [" ", "\n", "\xa0\xa0\xa0 \n\n"])
+def test_long_runs_of_spaces(ours, theirs, space):
+    for length in (255, 256, 257, 258, 259, 513, 514, 1_100_000):
+        text = "a" + (space * length)[:length] + "b" + (space * 300)[:300]
+        assert ours.encode(text).tolist() == theirs.encode(text)
+
+
+def test_chunks_are_encoded_side_by_side(ours, monkeypatch):
+    together = threading.Barrier(3, timeout=60)
+    monkeypatch.setattr("os.cpu_count", lambda: 3)
+    monkeypatch.setattr(Tokenizer, "encode", lambda self, text: (together.wait(), text)[1])
+    assert list(ours.encode_chunks(["a b", " c d"])) == ["a", " b c", " d"]
+
+
+def test_prepare_through_tiktoken_or_from_the_folder(folder, ours, theirs, text_file, tmp_path):
+    flags = ("--input", text_file, "--val", text_file, "--tokenizer=gpt2", "--out_dir")
+    assert "--tokenizer_from FOLDER" in refusal(prepare, *flags, tmp_path / "a")
+    ranks = {token: rank for rank, token in enumerate(ours.tokens[:-1])}
+    special = {"<|endoftext|>": 50256}
+    encoding = tiktoken.Encoding("x", pat_str=".", mergeable_ranks=ranks, special_tokens=special)
+    with mock.patch.object(tiktoken, "get_encoding", {"gpt2": encoding}.get):
+        run(prepare, *flags, tmp_path / "a")
+    run(prepare, *flags, tmp_path / "b", "--tokenizer_from", folder)
+    a, b = load_dataset(tmp_path / "a"), load_dataset(tmp_path / "b")
+    assert a.fingerprint == b.fingerprint and a.tokenizer.end_of_text is None
+    assert a.splits["train"].tolist() == theirs.encode(text_file.read_text(encoding="utf-8"))
+
+
+@pytest.mark.parametrize("content", ['{"a": 0}', '{"a": ', "[1]"])
+def test_another_vocabulary_is_refused(tmp_path, content):
+    (tmp_path / "vocab.json").write_text(content)
+    with pytest.raises(ValueError, match="not GPT-2's"):
+        load_gpt2(tmp_path)
+
+
+def test_documents_end_in_gpt2s_own_token(folder, theirs, tmp_path):
+    (tmp_path / "a.txt").write_text("Hello there\n" * 2)
+    keys = dict(data_dir=str(tmp_path), line_documents=True, tokenizer_from=folder)
+    data = dataset_for(Config(str(tmp_path / "a.txt"), **keys))
+    assert data.splits["val"].tolist() == theirs.encode("Hello there<|endoftext|>")
+    assert len(data.tokenizer.tokens) == 50257 and data.tokenizer.end_of_text == 50256
+    assert data.tokenizer.measure(data.splits["val"]) == (11, 11)
+
+
+@pytest.mark.parametrize("ending", [[], [50256]])
+def test_a_nanogpt_folder_is_used_where_it_lies(folder, ours, tmp_path, ending):
+    nanogpt, ids = tmp_path / "theirs", [71, 72, 15496, *ending] * 9  # "h", "i": not as BPE would
+    nanogpt.mkdir()
+    for name in ("train.bin", "val.bin"):
+        np.array(ids, "<u2").tofile(nanogpt / name)
+    config = Config(str(nanogpt), data_dir=str(tmp_path / "data"), tokenizer_from=folder)
+    data = dataset_for(config)
+    assert data.folder == nanogpt and data.splits["train"].tolist() == ids
+    assert [data.tokenizer.end_of_text] == (ending or [None])
+    assert data.pmi().counts.sum() == len(ids) - 1 and len(list(nanogpt.iterdir())) == 2
+    config.tokenizer_from = ""
+    assert dataset_for(config, ours, check=False).fingerprint == data.fingerprint
+
+    np.array(ids[::-1], "<u2").tofile(nanogpt / "val.bin")
+    assert dataset_for(config, ours).fingerprint != data.fingerprint
+    np.array([1, 50257], "<u2").tofile(nanogpt / "val.bin")
+    with pytest.raises(ValueError, match="val.bin does not hold GPT-2's ids"):
+        dataset_for(config, ours)
+    (nanogpt / "meta.pkl").write_bytes(pickle.dumps({"vocab_size": 65}))
+    with pytest.raises(ValueError, match="meta.pkl.*give the text"):
+        dataset_for(config, ours)
