@@ -6,8 +6,11 @@ python sample.py --out_dir=out/quickstart --start="The class"
 import argparse
 import codecs
 import math
+import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import cache
+from itertools import chain, islice, takewhile
 
 import torch
 from torch import Tensor
@@ -15,60 +18,156 @@ from torch import Tensor
 from checkpoint import Model, load_checkpoint, load_model
 from configurator import run_command
 from hardware import choose_device
+from recipes import read_text
+from tokenizer import Tokenizer
+
+_REDRAWN = 32  # a prompt's last token may start this many characters, or tokens, before its end
 
 
-@torch.no_grad()
 def generate(
-    model: Model, prompt: list[int], max_new_tokens: int, temperature: float = 1.0, top_k: int = 0
+    model: Model,
+    prompt: list[int],
+    max_new_tokens: int,
+    temperature: float = 1.0,
+    top_k: int = 0,
+    top_p: float = 1.0,
 ) -> Iterator[int]:
     """Yield the tokens that follow `prompt`. Temperature 0 is greedy; top_k 0 allows any token."""
-    ids, device = list(prompt), next(model.parameters()).device
+    ids = list(prompt)
     for _ in range(max_new_tokens):
-        context = torch.tensor([ids[-model.config.block_size :]], device=device)  # (1, T)
-        ids.append(_pick(model(context)[0, -1].cpu().double(), temperature, top_k))
+        ids.append(_pick(_next_logits(model, ids), temperature, top_k, top_p))
         yield ids[-1]
 
 
-def _pick(logits: Tensor, temperature: float, top_k: int) -> int:
+@torch.no_grad()
+def _next_logits(model: Model, ids: Sequence[int]) -> Tensor:
+    device = next(model.parameters()).device
+    context = torch.tensor([ids[-model.config.block_size :]], device=device)  # (1, T)
+    return model(context)[0, -1].cpu().double()  # (vocab_size,)
+
+
+def _pick(logits: Tensor, temperature: float, top_k: int, top_p: float) -> int:
     if temperature == 0:
         return int(logits.argmax())
     logits, ids = logits.topk(min(top_k or len(logits), len(logits)))
     # With the largest logit at 0, no temperature is small enough to overflow.
-    return int(ids[((logits - logits[0]) / temperature).softmax(0).multinomial(1)])
+    chances = ((logits - logits[0]) / temperature).softmax(0)
+    if top_p < 1:  # keep the fewest tokens whose chances add up to top_p
+        chances = chances[: 1 + int((chances.cumsum(0) < top_p).sum())]
+    return int(ids[chances.multinomial(1)])
+
+
+def generate_text(
+    model: Model,
+    tokenizer: Tokenizer,
+    prompt: str = "",
+    max_new_tokens: int = 500,
+    temperature: float = 0.8,
+    top_k: int = 0,
+    top_p: float = 1.0,
+    stop: str | Sequence[str] = (),
+) -> Iterator[str]:
+    """Yield the text that follows `prompt`, up to the end of the document or a `stop` text."""
+    end = tokenizer.end_of_text
+    prompt = prompt.translate(dict.fromkeys(map(ord, tokenizer.unknown(prompt))))
+    newline = [0] if tokenizer.unknown("\n") else tokenizer.encode("\n").tolist()
+    opening = [] if end is None else [end]  # a document starts where the last one ended
+    ids, beyond = opening + tokenizer.encode(prompt).tolist() or newline, b""
+    if prompt and tokenizer.kind != "char":
+        endings, log_chances = _endings(model, tokenizer, prompt, opening, newline)
+        ids, beyond = endings[_pick(log_chances, temperature, top_k, top_p)]
+    tokens = generate(model, ids, max_new_tokens, temperature, top_k, top_p)
+    pieces = (tokenizer.tokens[token] for token in takewhile(lambda token: token != end, tokens))
+    # A character can span BPE tokens; the decoder holds its bytes until it is whole.
+    decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+    texts = map(decoder.decode, islice(chain([beyond] if beyond else [], pieces), max_new_tokens))
+    return _until(texts, list(filter(None, [stop] if isinstance(stop, str) else stop)))
+
+
+def _until(texts: Iterator[str], stops: list[str]) -> Iterator[str]:
+    held, longest = "", max(map(len, stops), default=1)  # held back: it may be a stop's start
+    for text in texts:
+        held += text
+        if places := [held.find(stop) for stop in stops if stop in held]:
+            held = held[: min(places)]
+            break
+        safe = max(len(held) - longest + 1, 0)
+        yield held[:safe]
+        held = held[safe:]
+    yield held
+
+
+def _endings(
+    model: Model, tokenizer: Tokenizer, prompt: str, opening: list[int], newline: list[int]
+) -> tuple[list[tuple[list[int], bytes]], Tensor]:
+    """Each way to write the prompt in tokens, the bytes by which it runs over, and its log chance.
+
+    The model knows " time" as one token, so it has never seen "a", " " go on to "time". A prompt
+    that ends in "a " must therefore be allowed to end in any token that starts with the space.
+    """
+    ids, cuts = tokenizer.encode(prompt).tolist(), range(1, _REDRAWN + 1)
+    heads = {tuple(ids[:-n]) for n in cuts}
+    heads |= {tuple(tokenizer.encode(prompt[:-n]).tolist()) for n in cuts}
+    endings = []
+    for head in sorted(heads):
+        rest = prompt.encode()[sum(len(tokenizer.tokens[i]) for i in head) :]
+        for last, token in enumerate(tokenizer.tokens):
+            if token.startswith(rest):
+                endings.append(([*head, last], token[len(rest) :]))
+    if any(len(ending) == 1 for ending, _ in endings):  # the model needs a token to start from
+        opening = opening or newline
+    endings = [(opening + ending, beyond) for ending, beyond in endings]
+
+    @cache
+    def log_chances(*context: int) -> Tensor:
+        return _next_logits(model, context).log_softmax(0)
+
+    shared = len(os.path.commonprefix([way[:-1] for way, _ in endings]))  # type: ignore[type-var]
+    totals = [
+        sum(float(log_chances(*way[:n])[way[n]]) for n in range(shared, len(way)))
+        for way, _ in endings
+    ]
+    return endings, torch.tensor(totals, dtype=torch.float64)
 
 
 def main(argv: list[str]) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--out_dir", default="out/quickstart", help="a run folder (its best.pt), or a .pt file")
-    add("--start", default="", help="the prompt")
+    add("--start", default="", help="the prompt, or FILE:path to read it from a file")
+    add("--encoding", default="utf-8-sig", help="of that file")
+    add("--stop", action="append", default=[], help="end a sample just before this text")
     add("--max_new_tokens", type=int, default=500)
     add("--num_samples", type=int, default=1)
     add("--temperature", type=float, default=0.8, help="0 is greedy (default: 0.8)")
     add("--top_k", type=int, default=0, help="draw from the k likeliest tokens (default: all)")
+    add("--top_p", type=float, default=1.0, help="or from the fewest that have this chance in all")
     add("--seed", type=int, default=1)
     add("--device", default="auto")
     args = parser.parse_args(argv)
     for flag in ("max_new_tokens", "num_samples", "temperature", "top_k"):
         if not 0 <= getattr(args, flag) < math.inf:
             raise ValueError(f"--{flag} must be finite and not negative, not {getattr(args, flag)}")
+    if not 0 <= args.top_p <= 1:
+        raise ValueError(f"--top_p must be from 0 to 1, not {args.top_p}")
 
     model, tokenizer = load_model(load_checkpoint(args.out_dir), choose_device(args.device))
-    # Under an ASCII locale, Python hands over the prompt's other bytes still escaped.
-    start = args.start.encode(errors="surrogateescape").decode(errors="replace")
-    if unknown := tokenizer.unknown(start):
-        print(f"the model never saw, and will not read: {unknown}", file=sys.stderr)
-    known = "".join(char for char in start if char not in unknown)
-    newline = [0] if tokenizer.unknown("\n") else tokenizer.encode("\n").tolist()
-    prompt = tokenizer.encode(known).tolist() or newline  # the model needs a token to start from
+    # Under an ASCII locale, Python hands over a flag's other bytes still escaped.
+    start, *stop = (
+        text.encode(errors="surrogateescape").decode(errors="replace")
+        for text in (args.start, *args.stop)
+    )
+    if start.startswith("FILE:"):
+        start = "".join(read_text([os.path.expanduser(args.start[5:])], args.encoding))
+    if unknown := tokenizer.unknown(start + "".join(stop)):
+        print(f"the model never saw, and will not read or write: {unknown}", file=sys.stderr)
 
     torch.manual_seed(args.seed % 2**64)
+    how = args.max_new_tokens, args.temperature, args.top_k, args.top_p, stop
     for number in range(args.num_samples):
         print("-" * 40 + "\n" if number else "", start, sep="", end="", flush=True)
-        # A character can span BPE tokens; the decoder holds its bytes until it is whole.
-        decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        for token in generate(model, prompt, args.max_new_tokens, args.temperature, args.top_k):
-            print(decoder.decode(tokenizer.tokens[token]), end="", flush=True)
+        for text in generate_text(model, tokenizer, start, *how):
+            print(text, end="", flush=True)
         print()
 
 

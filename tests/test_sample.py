@@ -1,12 +1,16 @@
 import io
 import sys
+from collections import Counter
 
 import pytest
+import torch
 from commands import refusal, run
 
 import prepare
 import sample
 import train
+from checkpoint import load_checkpoint, load_model
+from sample import generate_text
 
 
 @pytest.fixture
@@ -57,3 +61,62 @@ def test_a_character_split_over_tokens_is_printed_whole(tiny, tmp_path, capsys):
     capsys.readouterr()
     run(sample, f"--out_dir={tmp_path}", "--start=日", "--temperature=0", "--max_new_tokens=14")
     assert capsys.readouterr().out == "日本語🙂日\n"  # the 14th byte starts a character, and waits
+
+
+@pytest.mark.parametrize("top_p, kept", [(0, [2]), (0.45, [2]), (0.55, [0, 2]), (0.85, [0, 1, 2])])
+def test_top_p_keeps_the_fewest_tokens_that_reach_it(top_p, kept):
+    torch.manual_seed(0)
+    logits = torch.tensor([0.3, 0.15, 0.5, 0.05]).log()
+    assert sorted({sample._pick(logits, 1, 0, top_p) for _ in range(300)}) == kept
+
+
+def test_top_p_is_a_flag(sampled, trained):
+    assert sampled("--top_p=0.01", "--temperature=9") == sampled("--temperature=0")
+    assert "from 0 to 1" in refusal(sample, f"--out_dir={trained}", "--top_p=90")
+
+
+def test_a_sample_ends_just_before_the_first_stop_text(sampled):
+    whole = sampled("--start=the ").out[4:]
+    assert sampled("--start=the ", "--stop=the ").out == f"the {whole.partition('the ')[0]}\n"
+    first = min(whole.index("the"), whole.index(".\n"))
+    for stops in (["--stop=the", "--stop=.\n"], ["--stop=.\n", "--stop=the"]):
+        assert sampled("--start=the ", *stops).out == f"the {whole[:first]}\n"
+    assert sampled("--start=the ", "--stop=catcatcat").out[4:] == whole
+
+
+def test_the_prompt_can_be_a_file(sampled, trained, tmp_path):
+    (tmp_path / "p.txt").write_bytes("\ufeffthe café.\r\nthe ".encode())
+    assert sampled(f"--start=FILE:{tmp_path / 'p.txt'}") == sampled("--start=the café.\nthe ")
+    assert "nowhere" in refusal(sample, f"--out_dir={trained}", "--start=FILE:nowhere")
+
+
+@pytest.fixture(scope="module", params=["char", "bpe"])
+def of_documents(request, tiny, tmp_path_factory):
+    """A model of two stories, of which the first is three times as common."""
+    folder = tmp_path_factory.mktemp("documents")
+    (folder / "in.txt").write_text(("once a time\n" * 3 + "once a pony\n") * 100)
+    flags = ["--input", folder / "in.txt", "--line_documents", "--out_dir", folder / "data"]
+    run(prepare, *flags, *(["--tokenizer=bpe", "--vocab_size=268"] * (request.param == "bpe")))
+    steps = ("--max_iters=150", "--eval_interval=150", "--schedule=cosine")
+    run(train, *tiny, *steps, f"--dataset={folder / 'data'}", f"--out_dir={folder}")
+    return load_model(load_checkpoint(folder))
+
+
+@pytest.mark.parametrize(
+    "prompt, story",
+    [(start, "once a time") for start in ("", "on", "once a", "once a ", "once a tim")]
+    + [(start, "once a pony") for start in ("once a p", "once a pon", "once a pony")],
+)
+def test_a_prompt_cut_anywhere_goes_on_to_the_end_of_its_document(of_documents, prompt, story):
+    assert prompt + "".join(generate_text(*of_documents, prompt, 99, temperature=0)) == story
+
+
+def test_a_prompt_that_ends_in_a_space_keeps_the_odds(of_documents):
+    torch.manual_seed(0)
+    said = Counter("".join(generate_text(*of_documents, "once a ", 9, 1.0)) for _ in range(80))
+    assert 45 <= said["time"] <= 70 and 10 <= said["pony"] <= 30
+
+
+def test_max_new_tokens_counts_a_token_that_runs_past_the_prompt(of_documents):
+    none, one = ("".join(generate_text(*of_documents, "once ", n, 0)) for n in (0, 1))
+    assert (none, one) == ("", "a")
