@@ -161,7 +161,8 @@ def _explain_unknown(unknown: list[str], keys: list[str]) -> str:
 def _warn_of_idle_keys(config: Config) -> None:
     """A key left at its default counts as not given, since a study spells out every key."""
     path = Path(config.dataset)
-    is_text = os.path.exists(path) and not os.path.exists(path / "train.bin")
+    is_tokens = os.path.exists(path / "train.bin")
+    is_text = os.path.exists(path) and not is_tokens
     is_json = path.suffix.lower() in JSON_LINES
     fine_tuning = config.init_from not in ("scratch", "resume")
     dataset, schedule = f"dataset={config.dataset!r}", f"schedule={config.schedule!r}"
@@ -172,7 +173,8 @@ def _warn_of_idle_keys(config: Config) -> None:
         ("wandb_project wandb_run_name", not config.wandb_log, "wandb_log=False"),
         ("encoding text_field line_documents", not is_text, dataset),
         ("line_documents" if is_json else "text_field", os.path.isfile(path), dataset),
-        ("tokenizer tokenizer_from", fine_tuning, f"init_from={config.init_from!r}"),
+        ("tokenizer", fine_tuning, "a run as init_from"),
+        ("tokenizer_from", fine_tuning and not is_tokens, "a run as init_from"),
     ]:
         for key in keys.split():
             if is_idle and getattr(config, key) != getattr(Config, key):

@@ -251,7 +251,7 @@ def _as_it_comes(config: Config, wanted: str | Tokenizer, check: bool) -> Datase
     if (path / "pmi.npz").exists() or all((path / f).exists() for f in ("meta.json", "train.bin")):
         return _open_folder(path, check)
     if (path / "train.bin").exists():
-        return _open_nanogpt(path, wanted, cache, check)
+        return _open_nanogpt(config, wanted, check)
     if not name or not (path.is_file() or path.is_dir()):
         raise ValueError(
             f"dataset {name!r} is not a file, a folder or a recipe ({', '.join(RECIPES)})"
@@ -326,8 +326,9 @@ def _reporting_damage(path: Path, how: str = "is damaged") -> Iterator[None]:
         ) from error
 
 
-def _open_nanogpt(folder: Path, wanted: str | Tokenizer, cache: Path, check: bool) -> Dataset:
+def _open_nanogpt(config: Config, wanted: str | Tokenizer, check: bool) -> Dataset:
     """GPT-2's ids in train.bin and val.bin, used where they lie."""
+    folder, cache = Path(config.dataset), Path(config.data_dir)
     if (folder / "meta.pkl").exists():
         raise ValueError(
             f"{folder} has its vocabulary in meta.pkl, and opening a pickle can run code; "
@@ -339,7 +340,7 @@ def _open_nanogpt(folder: Path, wanted: str | Tokenizer, cache: Path, check: boo
         if not size or size % 2 or (check and max(map(np.max, _read_tokens(file, "<u2"))) > 50256):
             raise ValueError(f"{file} does not hold GPT-2's ids in 16 bits; give the text instead")
     tokenizer = wanted if isinstance(wanted, Tokenizer) and wanted.kind == "gpt2" else None
-    tokenizer = tokenizer or load_gpt2(folder)
+    tokenizer = tokenizer or load_gpt2(config.tokenizer_from or folder)
     splits: dict[str, np.ndarray] = {file.stem: np.memmap(file, "<u2", mode="r") for file in files}
     if 50256 in splits["train"][: 8 * _CHUNK]:  # it is made of documents
         tokenizer = tokenizer.extended([END_OF_TEXT])

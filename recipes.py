@@ -41,7 +41,7 @@ _HIDDEN = re.compile(r"\..*|__pycache__|Thumbs\.db|desktop\.ini")
 @contextmanager
 def _open_text(path: str | Path, encoding: str) -> Iterator[TextIO]:
     try:
-        "".encode(encoding)
+        "".encode(encoding)  # fails for any other name
     except LookupError as error:
         raise ValueError(f"--encoding={encoding} is not a text encoding") from error
     with open(path, "rb") as file:

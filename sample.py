@@ -119,13 +119,12 @@ def _endings(
     endings = [(opening + ending, beyond) for ending, beyond in endings]
 
     @cache
-    def log_chances(*context: int) -> Tensor:
-        return _next_logits(model, context).log_softmax(0)
+    def log_chances(*context: int) -> list[float]:
+        return _next_logits(model, context).log_softmax(0).tolist()
 
     shared = len(os.path.commonprefix([way[:-1] for way, _ in endings]))  # type: ignore[type-var]
     totals = [
-        sum(float(log_chances(*way[:n])[way[n]]) for n in range(shared, len(way)))
-        for way, _ in endings
+        sum(log_chances(*way[:n])[way[n]] for n in range(shared, len(way))) for way, _ in endings
     ]
     return endings, torch.tensor(totals, dtype=torch.float64)
 

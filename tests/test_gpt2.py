@@ -110,6 +110,8 @@ def test_a_nanogpt_folder_is_used_where_it_lies(folder, ours, tmp_path, ending):
     assert data.folder == nanogpt and data.splits["train"].tolist() == ids
     assert [data.tokenizer.end_of_text] == (ending or [None])
     assert data.pmi().counts.sum() == len(ids) - 1 and len(list(nanogpt.iterdir())) == 2
+    as_characters = dataset_for(config, Tokenizer("char", [b"z"]))
+    assert as_characters.tokenizer.decode(as_characters.splits["val"]) == "hiHello" * 9
     config.tokenizer_from = ""
     assert dataset_for(config, ours, check=False).fingerprint == data.fingerprint
 
