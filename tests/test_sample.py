@@ -1,6 +1,7 @@
 import io
 import sys
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ import sample
 import train
 from checkpoint import load_checkpoint, load_model
 from sample import generate_text
+from tokenizer import Tokenizer
 
 
 @pytest.fixture
@@ -120,3 +122,16 @@ def test_a_prompt_that_ends_in_a_space_keeps_the_odds(of_documents):
 def test_max_new_tokens_counts_a_token_that_runs_past_the_prompt(of_documents):
     none, one = ("".join(generate_text(*of_documents, "once ", n, 0)) for n in (0, 1))
     assert (none, one) == ("", "a")
+
+
+def test_each_way_to_write_a_prompt_is_weighed_by_all_its_tokens():
+    tokenizer = Tokenizer("bpe", [*(bytes([byte]) for byte in range(256)), b"ab", b"bc"])
+    bigrams = torch.nn.Embedding(258, 258)
+    bigrams.config = SimpleNamespace(block_size=4)
+    chance = bigrams.weight.softmax(1).tolist()
+    endings, log_chances = sample._endings(bigrams, tokenizer, "ab", [], [10])
+    assert endings == [([10, 256], b""), ([10, 97, 98], b""), ([10, 97, 257], b"c")]
+    assert log_chances.exp().tolist() == pytest.approx(
+        [chance[10][256], chance[10][97] * chance[97][98], chance[10][97] * chance[97][257]],
+        rel=1e-4,
+    )
