@@ -1,8 +1,8 @@
 """A plain GPT whose feed-forward weights have a shape: triangle, cube, tetrahedron or hexagon.
 
 The layers are those of sections 4 and 5 of Simon Strandgaard's "Can square matrices be replaced
-by n-gons?" (github.com/neoneye/vibe-coding-lab). The file reads: layers, their fast paths
-(which you can skip), then the transformer. It needs only torch.
+by n-gons?" (github.com/neoneye/vibe-coding-lab), called "the page" below. Each states its idea in
+`formula`, as plain autograd, and has a fast path for the same sums. The file needs only torch.
 
     model = GPT(GPTConfig(vocab_size=65, block_size=64, ffn={"kind": "triangle", "layout": "wrap"}))
     layer = FFNS["cube"](384)  # (..., 384) -> (..., 384), with as many weights as a 4x MLP
@@ -13,7 +13,7 @@ import itertools
 import math
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
-from functools import reduce
+from functools import lru_cache, reduce
 from numbers import Integral
 from typing import Any
 
@@ -22,52 +22,271 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-_MAX_CELLS = 2**23  # in one shape; beyond it the index tables alone take gigabytes
+# ------------------------------------------------------------------------------------ swept shapes
 
 
-def _whole(name: str, value: Any, least: int = 1) -> int:
-    if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < least:
-        raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}")
-    return int(value)
+class Triangle(nn.Module):
+    """A weight on each cell i + j + k = n - 1, swept along the lines of three directions.
+
+        i=3     o          h = Ax
+        i=2    o o         y0[i] = sum W[i,j,k] h[j] h[k]
+        i=1   o o o        y1[j] = sum W[i,j,k] h[i] h[k]
+        i=0  o o o o       y2[k] = sum W[i,j,k] h[i] h[j]        y = C [y0 y1 y2]
+
+    These are the gradients of the energy sum W[i,j,k] h[i] h[j] h[k] by its three factors.
+    layout="wrap" takes the sum of the coordinates mod n, so every line has n cells.
+    sweeps=1 keeps only y0. A profile makes the long lines quieter or louder than the short ones.
+    heads (ours) cuts h into that many small shapes, which share W: far less work at large widths.
+    """
+
+    def formula(self, h: Tensor) -> Tensor:
+        """(..., side) -> (..., sweeps * side)"""
+        i, j, k = self.cells.to(h.device).T  # the coordinates of each cell
+        W, n = self.weight.flatten(), self.side  # and its weight
+        y0 = _sum_by(i, W * h[..., j] * h[..., k], n)
+        y1 = _sum_by(j, W * h[..., i] * h[..., k], n)
+        y2 = _sum_by(k, W * h[..., i] * h[..., j], n)
+        return torch.cat([y0, y1, y2][: self.sweeps], -1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        h = self.proj_in(x).unflatten(-1, (self.heads, self.side))
+        y = self.formula(h) if _needs_formula(h) else self.sweep(h, self.weight)  # the same, fast
+        if self.profile != "flat":
+            y = y * self.loudness(y).to(y.dtype)
+        return self.proj_out(y.flatten(-2))
+
+    def __init__(
+        self,
+        n_embd: int,
+        side: int | None = None,
+        layout: str = "open",
+        sweeps: int = 3,
+        profile: str = "flat",
+        heads: int = 1,
+    ) -> None:
+        super().__init__()
+        _one_of("layout", layout, ("open", "wrap"))
+        _one_of("sweeps", sweeps, (1, 3))
+        _one_of("profile", profile, _PROFILES)
+        wrap = layout == "wrap"
+        n = _side(side, n_embd, heads, sweeps, lambda n: n * n if wrap else math.comb(n + 1, 2))
+        self.side, self.heads, self.sweeps, self.profile = n, heads, sweeps, profile
+        self.cells = _simplex(n, 3, wrap)
+        self.proj_in = nn.Linear(n_embd, heads * n, bias=False)
+        self.weight = nn.Parameter(torch.empty((n, n) if wrap else (len(self.cells),)))
+        self.sweep = _Polynomial(_simplex_terms, n, 3, wrap, sweeps)
+        self.proj_out = nn.Linear(heads * sweeps * n, n_embd, bias=False)
+        fan_in = self.cells[:, 0].bincount().repeat(sweeps)  # the products that each line collects
+        self.fan_in, self.loudness = (
+            fan_in.repeat(heads),
+            _Table(_PROFILES[profile](fan_in.double())),
+        )
+        self.multiplications = 2 * heads * sweeps * len(self.cells)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        nn.init.normal_(self.weight, std=1 / self.side)
 
 
-def _fraction(name: str, value: Any) -> float:
-    if type(value) not in (int, float) or not 0 <= value <= 1:
-        raise ValueError(f"{name} must be a number from 0 to 1, not {value!r}")
-    return value
+def _sum_by(line: Tensor, products: Tensor, lines: int) -> Tensor:
+    """(..., cells) -> (..., lines): add up the products of the cells that lie on each line."""
+    return products.new_zeros(*products.shape[:-1], lines).index_add(-1, line, products)
 
 
-def _one_of(name: str, value: Any, choices: Collection) -> None:
-    if not any(type(value) is type(choice) and value == choice for choice in choices):
-        raise ValueError(f"{name} must be one of {', '.join(map(str, choices))}, not {value!r}")
+def _simplex(side: int, corners: int, wrap: bool = False) -> Tensor:
+    """The cells (i, j, ...) whose coordinates add up to side - 1, one a row, in sorted order."""
+    free = torch.cartesian_prod(*[torch.arange(side, device="cpu")] * (corners - 1))
+    last = side - 1 - free.sum(1, keepdim=True)
+    return torch.cat([free, last % side], 1)[wrap | (last[:, 0] >= 0)]
 
 
-def _side(side: int | None, n_embd: int, sweeps: int, cells: Callable[[int], int]) -> int:
-    """Check a shape's side, or fit one to the budget of a 4x MLP."""
-    if side is None:
-        side = _fit(n_embd, lambda n: n_embd * n * (1 + sweeps) + cells(n))
-    if cells(_whole("side", side)) > _MAX_CELLS:
-        raise ValueError(f"side {side} gives {cells(side):,} cells; the limit is {_MAX_CELLS:,}")
-    return side
+# How loud each line of a triangle is, given the number of products f that it collects.
+_PROFILES: dict[str, Callable[[Tensor], Tensor]] = {
+    "flat": torch.ones_like,
+    "lowered": lambda f: f**-0.5,
+    "lowered_mean1": lambda f: f**-0.5 / (f**-0.5).mean(),
+    "reversed": lambda f: (f / f.max()) ** 0.5,
+    "reversed_mean1": lambda f: f**0.5 / (f**0.5).mean(),
+}
 
 
-def _fit(n_embd: int, weights: Callable[[int], int]) -> int:
-    """The largest size with a 4x MLP's weights, or 0.5% more: this gives all the page's sizes."""
-    return next(n for n in itertools.count(1) if weights(n + 1) > 1.005 * 8 * n_embd**2)
+class Tetrahedron(nn.Module):
+    """A weight on each cell i + j + k + l = n - 1, swept parallel to each of the four faces.
+
+                  o       h = Ax
+          o      o o      y0[i] = sum W[i,j,k,l] h[j] h[k] h[l], and so for j, k and l
+     o   o o    o o o     y = C [y0 y1 y2 y3]
+    i=2  i=1     i=0
+    """
+
+    sweeps = 4
+
+    def formula(self, h: Tensor) -> Tensor:
+        """(..., side) -> (..., 4 * side)"""
+        lines = self.cells.to(h.device).T  # i, j, k and l of each cell
+        W, (hi, hj, hk, hl) = self.weight, [h[..., line] for line in lines]
+        products = W * hj * hk * hl, W * hi * hk * hl, W * hi * hj * hl, W * hi * hj * hk
+        return torch.cat([_sum_by(*pair, self.side) for pair in zip(lines, products)], -1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        h = self.proj_in(x).unflatten(-1, (self.heads, self.side))
+        y = self.formula(h) if _needs_formula(h) else self.sweep(h, self.weight)
+        return self.proj_out(y.flatten(-2))
+
+    def __init__(self, n_embd: int, side: int | None = None, heads: int = 1) -> None:
+        super().__init__()
+        n = _side(side, n_embd, heads, 4, lambda n: math.comb(n + 2, 3))
+        self.side, self.heads, self.cells = n, heads, _simplex(n, 4)
+        self.proj_in = nn.Linear(n_embd, heads * n, bias=False)
+        self.weight = nn.Parameter(torch.empty(len(self.cells)))
+        self.sweep = _Polynomial(_simplex_terms, n, 4, False, 4)
+        self.proj_out = nn.Linear(heads * 4 * n, n_embd, bias=False)
+        self.multiplications = 12 * heads * len(self.cells)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        nn.init.normal_(self.weight, std=self.side**-2)
 
 
-def _refuse_second_derivative() -> None:
-    """Autograd would leave a hand-written backward pass out of one, and say nothing."""
-    if torch.is_grad_enabled() and not torch.compiler.is_compiling():
-        raise RuntimeError("this layer has no second derivative, so create_graph=True cannot work")
+class Cube(nn.Module):
+    """A full n x n x n array of weights, swept along its three axes.
+
+          o o o      h = Ax
+        o o o o      y0[i] = sum W[i,j,k] h[j] h[k], and so for j and k
+        o o o o      y = C [y0 y1 y2]
+        o o o
+
+    The triangle is its diagonal slice i + j + k = n - 1.
+    """
+
+    sweeps = 3
+
+    def formula(self, h: Tensor) -> Tensor:
+        """(..., side) -> (..., 3 * side)"""
+        W, hi, hj = self.weight.flatten(0, 1), h[..., :, None], h[..., None, :]  # W: (i and j, k)
+        Wh = F.linear(h, W).unflatten(-1, (self.side, self.side))  # (..., i, j): sum of W h[k]
+        y0, y1, y2 = (Wh * hj).sum(-1), (Wh * hi).sum(-2), (hi * hj).flatten(-2) @ W
+        return torch.cat([y0, y1, y2], -1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        h = self.proj_in(x).unflatten(-1, (self.heads, self.side))
+        plain = _needs_formula(h) or h.numel() <= 64 * self.side  # few tokens repay no folding
+        y = self.formula(h) if plain else self.sweep(h, self.weight)
+        return self.proj_out(y.flatten(-2))
+
+    def __init__(self, n_embd: int, side: int | None = None, heads: int = 1) -> None:
+        super().__init__()
+        n = _side(side, n_embd, heads, 3, lambda n: n**3)
+        self.side, self.heads = n, heads
+        self.proj_in = nn.Linear(n_embd, heads * n, bias=False)
+        self.weight = nn.Parameter(torch.empty(n, n, n))
+        self.sweep = _CubeSweeps(n)
+        self.proj_out = nn.Linear(heads * 3 * n, n_embd, bias=False)
+        self.multiplications = 6 * heads * n**3
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        nn.init.normal_(self.weight, std=self.side**-1.5)
 
 
-def _wide(x: Tensor) -> Tensor:
-    """At least float32: long sums of products need it, and so do FFTs."""
-    return x.to(torch.promote_types(x.dtype, torch.float32))
+# ------------------------------------------------------------------------------------- the hexagon
 
 
-# ---------------------------------------------------------------------------------- baselines
+class HexConv(nn.Module):
+    """Two hexagons of features, multiplied as polynomials: y = C (Ax conv Bx).
+
+                               o o o
+         o o        o o       o o o o       (a conv b)[s] = sum over cells p of a[p] b[s - p]
+        o o o conv o o o  =  o o o o o
+         o o        o o       o o o o       The result has twice the radius. Its centre collects
+                               o o o        a product from every cell, and a corner only one.
+
+    With wrap=True the hexagon tiles a torus, the result keeps its radius, and all cells are alike.
+    Each output is scaled by (products collected) ** -fan_in_power. In training, a share
+    ring_dropout of the tokens loses every ring beyond one drawn at random (our form of the page's
+    proposal), so that the layer may learn to do without its outer rings.
+    """
+
+    def formula(self, h: Tensor) -> Tensor:
+        """(..., cells of a then cells of b) -> (..., cells of the result)"""
+        a, b = h.chunk(2, dim=-1)
+        products = a[..., :, None] * b[..., None, :]  # every cell of a with every cell of b
+        place = self.places_in(h)  # cells lie on a circle, so that adding cells adds their places
+        lands = (place[:, None] + place[None, :]) % self.length
+        return _sum_by(lands.flatten(), products.flatten(-2), self.length)[..., self.places_out(h)]
+
+    def convolve(self, h: Tensor) -> Tensor:
+        """The same, fast: on the circle it is a cyclic convolution, which an FFT does."""
+        if _needs_formula(h):
+            return self.formula(h)
+        a, b = _wide(h).chunk(2, dim=-1)
+        return _Convolve.apply(a, b, self.places_in(h), self.places_out(h), self.length).to(h.dtype)
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = self.convolve(self.proj_in(x))
+        if self.fan_in_power:
+            y = y * self.collected(y).to(y.dtype) ** -self.fan_in_power
+        if self.training and self.ring_dropout:
+            tokens = (*y.shape[:-1], 1)
+            spared = torch.rand(tokens, device=y.device) >= self.ring_dropout
+            last_ring = torch.randint(self.outer_ring, tokens, device=y.device)
+            y = y * (spared | (self.ring(y) <= last_ring))
+        return self.proj_out(y)
+
+    def __init__(
+        self,
+        n_embd: int,
+        radius: int | None = None,
+        wrap: bool = False,
+        fan_in_power: float = 0.0,
+        ring_dropout: float = 0.0,
+    ) -> None:
+        super().__init__()
+        _one_of("wrap", wrap, (False, True))
+        self.fan_in_power = _fraction("fan_in_power", fan_in_power)
+        self.ring_dropout = _fraction("ring_dropout", ring_dropout)
+        growth = 1 if wrap else 2
+        if radius is None:
+            radius = _fit(n_embd, lambda r: n_embd * sum(map(_hexagon_size, (r, r, growth * r))))
+        if _whole("radius", radius) > 64:
+            raise ValueError(f"radius must be at most 64, not {radius}")
+        self.radius, self.outer_ring = radius, growth * radius
+        self.length, places_in, places_out = _circle(radius, wrap)
+        self.places_in, self.places_out = _Table(places_in), _Table(places_out)
+        ones = _spectrum(torch.ones_like(places_in).double(), places_in, self.length)
+        self.fan_in = _cells(ones * ones, places_out, self.length).round().long()
+        self.rings = _hexagon(self.outer_ring)[2]
+        self.collected, self.ring = _Table(self.fan_in), _Table(self.rings)
+        self.proj_in = nn.Linear(n_embd, 2 * len(places_in), bias=False)
+        self.proj_out = nn.Linear(len(places_out), n_embd, bias=False)
+        self.multiplications = len(places_in) ** 2
+
+
+def _hexagon(radius: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Coordinates q and r, and the ring, of each cell of a hexagon, sorted by q and then r."""
+    q, r = torch.cartesian_prod(*[torch.arange(-radius, radius + 1, device="cpu")] * 2).T
+    ring = (q.abs() + r.abs() + (q + r).abs()) // 2
+    return q[ring <= radius], r[ring <= radius], ring[ring <= radius]
+
+
+def _hexagon_size(radius: int) -> int:
+    return 3 * radius * (radius + 1) + 1
+
+
+def _circle(radius: int, wrap: bool) -> tuple[int, Tensor, Tensor]:
+    """The length of a circle, and the places on it of a factor's cells and of the result's."""
+    if wrap:  # a hexagonal torus is exactly such a circle
+        length, step_q, step_r = _hexagon_size(radius), radius + 1, -radius
+    else:  # row after row, with room for the result, at a length that FFTs are quick at
+        step_q, step_r = 4 * radius + 1, 1
+        quick = sorted(odd << shift for odd in (1, 3, 5, 7) for shift in range(18))
+        length = next(n for n in quick if n > 4 * radius * step_q)
+    hexagons = _hexagon(radius), _hexagon(radius if wrap else 2 * radius)
+    places_in, places_out = ((step_q * q + step_r * r) % length for q, r, _ in hexagons)
+    return length, places_in, places_out
+
+
+# --------------------------------------------------------------------------------------- baselines
 
 
 class MLP(nn.Module):
@@ -106,232 +325,6 @@ class SwiGLU(Bilinear):
         return self.proj_out(F.silu(a) * b)
 
 
-# ------------------------------------------------------------------------------ swept shapes
-
-# How loud each line of a triangle is, given the number of products f that it collects.
-_PROFILES: dict[str, Callable[[Tensor], Tensor]] = {
-    "flat": torch.ones_like,
-    "lowered": lambda f: f**-0.5,
-    "lowered_mean1": lambda f: f**-0.5 / (f**-0.5).mean(),
-    "reversed": lambda f: (f / f.max()) ** 0.5,
-    "reversed_mean1": lambda f: f**0.5 / (f**0.5).mean(),
-}
-
-
-def _simplex(side: int, corners: int, wrap: bool = False) -> Tensor:
-    """The cells (i, j, ...) whose coordinates add up to side - 1, one a row, in sorted order."""
-    free = torch.cartesian_prod(*[torch.arange(side)] * (corners - 1))
-    last = side - 1 - free.sum(1, keepdim=True)
-    return torch.cat([free, last % side], 1)[wrap | (last[:, 0] >= 0)]
-
-
-def _sweep_terms(cells: Tensor, sweep: int) -> Tensor:
-    """A sweep as terms: each cell adds its weight, times h at its other coordinates, to its line.
-
-    One row a cell: (index of the weight, sweep, line, the other coordinates ...).
-    """
-    index = torch.arange(len(cells))
-    others = [cells[:, axis] for axis in range(cells.size(1)) if axis != sweep]
-    return torch.stack([index, torch.full_like(index, sweep), cells[:, sweep], *others], 1)
-
-
-class Triangle(nn.Module):
-    """A weight on each cell i + j + k = n - 1, swept along the lines of three directions.
-
-        i=3     o          h = Ax
-        i=2    o o         y0[i] = sum W[i,j,k] h[j] h[k]
-        i=1   o o o        y1[j] = sum W[i,j,k] h[i] h[k]
-        i=0  o o o o       y2[k] = sum W[i,j,k] h[i] h[j]        y = C [y0 y1 y2]
-
-    These are the gradients of the energy sum W[i,j,k] h[i] h[j] h[k] by its three factors.
-    layout="wrap" takes the sum of the coordinates mod n, so every line has n cells.
-    sweeps=1 keeps only y0. A profile makes the long lines quieter or louder than the short ones.
-    """
-
-    def __init__(
-        self,
-        n_embd: int,
-        side: int | None = None,
-        layout: str = "open",
-        sweeps: int = 3,
-        profile: str = "flat",
-    ) -> None:
-        super().__init__()
-        _one_of("layout", layout, ("open", "wrap"))
-        _one_of("sweeps", sweeps, (1, 3))
-        _one_of("profile", profile, _PROFILES)
-        wrap = layout == "wrap"
-        side = _side(side, n_embd, sweeps, lambda n: n * n if wrap else math.comb(n + 1, 2))
-        self.side, self.sweeps, self.profile = side, sweeps, profile
-        cells = _simplex(side, 3, wrap)
-        self.proj_in = nn.Linear(n_embd, side, bias=False)
-        self.weight = nn.Parameter(torch.empty((side, side) if wrap else (len(cells),)))
-        self.sweep = _Polynomial(torch.cat([_sweep_terms(cells, s) for s in range(sweeps)]))
-        self.proj_out = nn.Linear(sweeps * side, n_embd, bias=False)
-        self.fan_in = nn.Buffer(cells[:, 0].bincount().repeat(sweeps), persistent=False)
-        self.multiplications = 2 * sweeps * len(cells)
-        self.reset_parameters()
-
-    def reset_parameters(self) -> None:
-        nn.init.normal_(self.weight, std=1 / self.side)
-
-    def forward(self, x: Tensor) -> Tensor:
-        y = self.sweep(self.proj_in(x), self.weight)  # (..., sweeps * side)
-        return self.proj_out(y * _PROFILES[self.profile](self.fan_in.to(y.dtype)))
-
-
-class Tetrahedron(nn.Module):
-    """A weight on each cell i + j + k + l = n - 1, swept parallel to each of the four faces.
-
-                  o       h = Ax
-          o      o o      y0[i] = sum W[i,j,k,l] h[j] h[k] h[l], and so for j, k and l
-     o   o o    o o o     y = C [y0 y1 y2 y3]
-    i=2  i=1     i=0
-    """
-
-    sweeps = 4
-
-    def __init__(self, n_embd: int, side: int | None = None) -> None:
-        super().__init__()
-        self.side = _side(side, n_embd, 4, lambda n: math.comb(n + 2, 3))
-        cells = _simplex(self.side, 4)
-        self.proj_in = nn.Linear(n_embd, self.side, bias=False)
-        self.weight = nn.Parameter(torch.empty(len(cells)))
-        self.sweep = _Polynomial(torch.cat([_sweep_terms(cells, s) for s in range(4)]))
-        self.proj_out = nn.Linear(4 * self.side, n_embd, bias=False)
-        self.multiplications = 12 * len(cells)
-        self.reset_parameters()
-
-    def reset_parameters(self) -> None:
-        nn.init.normal_(self.weight, std=self.side**-2)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.proj_out(self.sweep(self.proj_in(x), self.weight))
-
-
-class Cube(nn.Module):
-    """A full n x n x n array of weights, swept along its three axes.
-
-          o o o      h = Ax
-        o o o o      y0[i] = sum W[i,j,k] h[j] h[k], and so for j and k
-        o o o o      y = C [y0 y1 y2]
-        o o o
-
-    The triangle is its diagonal slice i + j + k = n - 1.
-    """
-
-    sweeps = 3
-
-    def __init__(self, n_embd: int, side: int | None = None) -> None:
-        super().__init__()
-        self.side = _side(side, n_embd, 3, lambda n: n**3)
-        self.proj_in = nn.Linear(n_embd, self.side, bias=False)
-        self.weight = nn.Parameter(torch.empty(self.side, self.side, self.side))
-        self.sweep = _CubeSweeps(self.side)
-        self.proj_out = nn.Linear(3 * self.side, n_embd, bias=False)
-        self.multiplications = 6 * self.side**3
-        self.reset_parameters()
-
-    def reset_parameters(self) -> None:
-        nn.init.normal_(self.weight, std=self.side**-1.5)
-
-    def forward(self, x: Tensor) -> Tensor:
-        h, W = self.proj_in(x), self.weight.flatten(0, 1)  # W: (i and j, k)
-        if h.numel() > 64 * self.side:  # enough tokens to repay rearranging the weights
-            return self.proj_out(self.sweep(h, self.weight))
-        hi, hj = h[..., :, None], h[..., None, :]
-        Wh = F.linear(h, W).unflatten(-1, (self.side, self.side))  # (..., i, j), summed over k
-        y = [(Wh * hj).sum(-1), (Wh * hi).sum(-2), (hi * hj).flatten(-2) @ W]
-        return self.proj_out(torch.cat(y, -1))
-
-
-# ------------------------------------------------------------------------------- the hexagon
-
-
-def _hexagon(radius: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Coordinates q and r, and the ring, of each cell of a hexagon, sorted by q and then r."""
-    q, r = torch.cartesian_prod(*[torch.arange(-radius, radius + 1)] * 2).T
-    ring = (q.abs() + r.abs() + (q + r).abs()) // 2
-    return q[ring <= radius], r[ring <= radius], ring[ring <= radius]
-
-
-def _hexagon_size(radius: int) -> int:
-    return 3 * radius * (radius + 1) + 1
-
-
-class HexConv(nn.Module):
-    """Two hexagons of features, multiplied as polynomials: y = C (Ax conv Bx).
-
-                               o o o
-         o o        o o       o o o o       (a conv b)[s] = sum over cells p of a[p] b[s - p]
-        o o o conv o o o  =  o o o o o
-         o o        o o       o o o o       The result has twice the radius. Its centre collects
-                               o o o        a product from every cell, and a corner only one.
-
-    With wrap=True the hexagon tiles a torus, the result keeps its radius, and all cells are alike.
-    Each output is scaled by (products collected) ** -fan_in_power. In training, a share
-    ring_dropout of the tokens loses every ring beyond one drawn at random (our form of the page's
-    proposal), so that the layer may learn to do without its outer rings.
-    """
-
-    def __init__(
-        self,
-        n_embd: int,
-        radius: int | None = None,
-        wrap: bool = False,
-        fan_in_power: float = 0.0,
-        ring_dropout: float = 0.0,
-    ) -> None:
-        super().__init__()
-        _one_of("wrap", wrap, (False, True))
-        self.fan_in_power = _fraction("fan_in_power", fan_in_power)
-        self.ring_dropout = _fraction("ring_dropout", ring_dropout)
-        growth = 1 if wrap else 2
-        if radius is None:
-            radius = _fit(n_embd, lambda r: n_embd * sum(map(_hexagon_size, (r, r, growth * r))))
-        if _whole("radius", radius) > 64:
-            raise ValueError(f"radius must be at most 64, not {radius}")
-        self.radius, self.outer_ring = radius, growth * radius
-
-        # Put the cells on a circle so that adding cells adds their places. The product is then a
-        # cyclic convolution, which an FFT does.
-        if wrap:  # a hexagonal torus is exactly such a circle
-            self.length, step_q, step_r = _hexagon_size(radius), radius + 1, -radius
-        else:  # row after row, with room for the result, at a length that FFTs are quick at
-            step_q, step_r = 4 * radius + 1, 1
-            quick = sorted(odd << shift for odd in (1, 3, 5, 7) for shift in range(18))
-            self.length = next(n for n in quick if n > 4 * radius * step_q)
-        q, r, _ = _hexagon(radius)
-        places_in = (step_q * q + step_r * r) % self.length
-        q, r, rings = _hexagon(self.outer_ring)
-        places_out = (step_q * q + step_r * r) % self.length
-        self.places_in = nn.Buffer(places_in, persistent=False)
-        self.places_out = nn.Buffer(places_out, persistent=False)
-        self.rings = nn.Buffer(rings, persistent=False)
-        fan_in = self.convolve(torch.ones(2 * len(places_in))).round().long()
-        self.fan_in = nn.Buffer(fan_in, persistent=False)
-        self.proj_in = nn.Linear(n_embd, 2 * len(places_in), bias=False)
-        self.proj_out = nn.Linear(len(places_out), n_embd, bias=False)
-        self.multiplications = len(places_in) ** 2
-
-    def convolve(self, h: Tensor) -> Tensor:
-        """(..., cells of a then cells of b) -> (..., cells of the result)"""
-        a, b = _wide(h).chunk(2, dim=-1)
-        return _Convolve.apply(a, b, self.places_in, self.places_out, self.length).to(h.dtype)
-
-    def forward(self, x: Tensor) -> Tensor:
-        y = self.convolve(self.proj_in(x))
-        if self.fan_in_power:
-            y = y * self.fan_in.to(y.dtype) ** -self.fan_in_power
-        if self.training and self.ring_dropout:
-            tokens = (*y.shape[:-1], 1)
-            spared = torch.rand(tokens, device=y.device) >= self.ring_dropout
-            last_ring = torch.randint(self.outer_ring, tokens, device=y.device)
-            y = y * (spared | (self.rings <= last_ring))
-        return self.proj_out(y)
-
-
-# To add a layer, write a module that takes n_embd, and name it here.
 FFNS: dict[str, Callable[..., nn.Module]] = {
     "mlp": MLP,
     "swiglu": SwiGLU,
@@ -343,306 +336,16 @@ FFNS: dict[str, Callable[..., nn.Module]] = {
 }
 
 
-# ------------------------------------------------------- fast paths: the cube and the hexagon
-
-
-class _CubeSweeps(nn.Module):
-    """Every output reads every pair h[j] h[k], so all three sweeps are one matrix multiply.
-
-    Folding the weights of (k, j) onto those of (j, k) halves it.
-    """
-
-    def __init__(self, n: int) -> None:
-        super().__init__()
-        j, k = torch.triu_indices(n, n)
-        pairs, pair_of = torch.arange(len(j)), torch.empty(n, n, dtype=torch.long)
-        pair_of[j, k] = pair_of[k, j] = pairs
-        self.left, self.right = _Gather(j, pairs, n, len(pairs)), _Gather(k, pairs, n, len(pairs))
-        self.fold = _Gather(torch.arange(n * n), pair_of.flatten(), n * n, len(pairs))
-
-    def multiply(self, h: Tensor, folded: Tensor) -> Tensor:
-        return (self.left(h) * self.right(h)).T @ folded  # (token, pair) @ (pair, 3n)
-
-    def forward(self, h: Tensor, weight: Tensor) -> Tensor:
-        slices = torch.cat([weight.movedim(axis, 2) for axis in range(3)], 2)  # (n, n, 3n)
-        inputs = _stored(h.reshape(-1, len(weight)).T), self.fold(slices.flatten(0, 1))
-        y = checkpoint(self.multiply, *inputs, use_reentrant=False)  # redo the pairs, not keep them
-        return y.view(*h.shape[:-1], y.size(1))
-
-
-def _spectrum(x: Tensor, places: Tensor, length: int) -> Tensor:
-    circle = x.new_zeros(*x.shape[:-1], length).scatter_(-1, places.expand_as(x), x)
-    return torch.fft.rfft(circle)
-
-
-def _cells(spectrum: Tensor, places: Tensor, length: int) -> Tensor:
-    return torch.fft.irfft(spectrum, length).gather(-1, places.expand(*spectrum.shape[:-1], -1))
-
-
-class _Convolve(torch.autograd.Function):
-    """Cyclic convolution of a and b, given at some places on a circle and read out at others.
-
-    Its gradients are correlations. Written out they take real FFTs; autograd's take complex ones.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, a: Tensor, b: Tensor, given: Tensor, read: Tensor, length: int) -> Tensor:
-        A, B = _spectrum(a, given, length), _spectrum(b, given, length)
-        ctx.save_for_backward(A, B, given, read)
-        ctx.length = length
-        return _cells(A * B, read, length)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None, None]:
-        _refuse_second_derivative()
-        A, B, given, read = ctx.saved_tensors
-        G = _spectrum(grad, read, ctx.length)
-        d_a, d_b = (_cells(G * other.conj(), given, ctx.length) for other in (B, A))
-        return d_a, d_b, None, None, None
-
-
-# --------------------------------------------------------------------------- the fused sweep
-
-
-def _product(factors: Iterable[Tensor]) -> Tensor:
-    return reduce(torch.mul, factors)
-
-
-def _stored(x: Tensor) -> Tensor:
-    """x, row by row in memory. Without as_strided the compiler would optimise the copy away."""
-    x = x.contiguous()
-    return x.as_strided(x.shape, x.stride())
-
-
-def _copy(x: Tensor) -> Tensor:
-    """What a Function returns. contiguous() may copy nothing, and torch 2.11 compiles a Function
-    that returns an alias of its own intermediate to a gradient of zero (pytorch issue 180642)."""
-    return x.clone(memory_format=torch.contiguous_format)
-
-
-def _group(keys: Tensor, values: Tensor, n_keys: int, padding: int | Tensor) -> Tensor:
-    """A table whose row k lists the values that have key k, and then padding."""
-    keys, order = keys.sort(stable=True)
-    column = torch.arange(len(keys)) - torch.searchsorted(keys, keys)
-    table = torch.empty(n_keys, int(column.max()) + 1, *values.shape[1:], dtype=torch.int32)
-    table[:] = padding
-    table[keys, column] = values[order].int()
-    return table
-
-
-def _add_rows(x: Tensor, table: Tensor) -> Tensor:
-    """The sum of x[index] over the rows of a table. The padding len(x) reads zeros."""
-    x = F.pad(x, (0, 0) * (x.dim() - 1) + (0, 1))
-    return reduce(torch.add, (x.index_select(0, index) for index in table))
-
-
-class _AddRows(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, table: Tensor, inverse: Tensor) -> Tensor:
-        ctx.save_for_backward(inverse)
-        return _add_rows(x, table)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return _add_rows(grad, *ctx.saved_tensors), None, None
-
-
-class _Gather(nn.Module):
-    """y[target] += x[source], along the first axis.
-
-    Both passes read from a table. Autograd's own backward pass would scatter, which compiles to
-    slow atomic additions in no fixed order.
-    """
-
-    def __init__(self, source: Tensor, target: Tensor, n_in: int, n_out: int) -> None:
-        super().__init__()
-        table, inverse = _group(target, source, n_out, n_in), _group(source, target, n_in, n_out)
-        self.table = nn.Buffer(table.T.contiguous(), persistent=False)
-        self.inverse = nn.Buffer(inverse.T.contiguous(), persistent=False)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return _AddRows.apply(x, self.table, self.inverse)
-
-
-_Bands = list[tuple[int, int, int]]
-
-
-def _bands(lengths: list[int], rows: int) -> _Bands:
-    """Cut a padded table into (first row, end row, columns in use), to skip most of the padding."""
-    return [(a, a + rows, max(lengths[a : a + rows])) for a in range(0, len(lengths), rows)]
-
-
-def _few_bands(lengths: list[int]) -> _Bands:
-    """Each band is one more loop to compile, so cut only where that saves real work."""
-    ragged = max(lengths) * len(lengths) > 1.5 * sum(lengths) > 500
-    return _bands(lengths, math.ceil(len(lengths) / (3 if ragged else 1)))
-
-
-class _Polynomial(nn.Module):
-    """Adds up terms (w, sweep, line, j, k, ...):  y[sweep, line] += weight[w] h[j] h[k] ...
-
-    Done literally, that gathers and scatters tensors of tokens x terms. Three changes make it fast:
-
-    1. Fold. h[j] h[k] is h[k] h[j], and the sweeps of a simplex need the same products on the same
-       line. So each line lists its distinct products once, with one summed coefficient a sweep.
-    2. Tokens last. One index then fetches a whole vector of tokens.
-    3. Never scatter. The backward pass has its own table, of the products that each h[j] is in.
-       Every pass is then "look up, multiply, sum", which torch.compile fuses into one loop, and
-       only h is kept between the passes.
-    """
-
-    def __init__(self, terms: Tensor) -> None:
-        super().__init__()
-        weight, sweep, line = terms[:, :3].T
-        factors = terms[:, 3:].sort().values
-        n_weights, self.sweeps, lines = (int(column.max()) + 1 for column in (weight, sweep, line))
-        side, degree = int(factors.max()) + 1, factors.size(1)
-
-        key = reduce(lambda key, factor: key * side + factor, factors.T, line)
-        product = key.unique(return_inverse=True)[1]  # of each term, numbered line by line
-        example = torch.empty(int(product.max()) + 1, dtype=torch.long)
-        example[product] = torch.arange(len(terms))
-        line, factors = line[example], factors[example]  # from here on, one row a product
-
-        # (line, product, factor). Padding may read any h, as its coefficient is zero. The factors
-        # lie innermost, or the compiler would vectorise over products instead of tokens.
-        self.factors = nn.Buffer(_group(line, factors, lines, 0), persistent=False)
-        self.lengths = line.bincount().tolist()
-        slots = lines * max(self.lengths)
-        slot = line * max(self.lengths) + torch.arange(len(line)) - torch.searchsorted(line, line)
-        coefficient = slot[product] * self.sweeps + sweep
-        self.fold = _Gather(weight, coefficient, n_weights, slots * self.sweeps)
-
-        # (j, use of h[j], [the product's slot, its line, its other factors ...])
-        j = factors.T.flatten()
-        uses = [torch.column_stack([slot, line, factors.roll(-f, 1)[:, 1:]]) for f in range(degree)]
-        padding = torch.tensor([slots] + [0] * degree)
-        self.uses = nn.Buffer(_group(j, torch.cat(uses), side, padding), persistent=False)
-        self.bands, self.use_bands = _few_bands(self.lengths), _few_bands(j.bincount().tolist())
-
-    def forward(self, h: Tensor, weight: Tensor) -> Tensor:
-        """(..., side) -> (..., sweeps * lines)"""
-        tokens = _wide(h).reshape(-1, h.size(-1))
-        with torch.autocast(h.device.type, enabled=False):
-            folded = _stored(self.fold(weight.flatten().to(tokens.dtype)))
-            folded = folded.view(*self.factors.shape[:2], self.sweeps)  # (line, product, sweep)
-            if torch.compiler.is_compiling():
-                tables = self.factors, self.bands, self.uses, self.use_bands
-                y = _Fused.apply(tokens, folded, *tables)
-            else:  # as many lines at a time as the cache holds, or as keep a GPU busy
-                rows = (2**18 if h.is_cpu else 2**26) // (1 + folded.size(1) * len(tokens))
-                y = _Banded.apply(tokens, folded, self.factors, _bands(self.lengths, max(rows, 1)))
-        return y.view(*h.shape[:-1], y.size(-1)).to(h.dtype)
-
-
-def _to_blocks(x: Tensor, parts: int) -> Tensor:
-    """(token, feature) -> (block, feature, 16 * parts tokens): a block stays in the cache."""
-    size = 16 * parts
-    return _stored(F.pad(x, (0, 0, 0, -len(x) % size)).unflatten(0, (-1, size)).mT)
-
-
-def _from_blocks(parts: list[list[Tensor]], tokens: int) -> Tensor:
-    """Join the runs of features within each part, then the parts, and undo _to_blocks."""
-    x = torch.cat([torch.cat(runs, 1) for runs in parts], 2)
-    return _copy(x.mT.flatten(0, 1)[:tokens])
-
-
-def _times(x: Tensor, h: Tensor, factors: Tensor) -> Tensor:
-    """x h[j] h[k] ..., as (block, line, product, token).
-
-    The compiler would store a product of three factors that several sums share. Two it does not.
-    """
-    values = [h[:, j] for j in factors.unbind(2)]
-    return _product([x, *values[2:], _product(values[:2])])
-
-
-class _Fused(torch.autograd.Function):
-    """For torch.compile, which keeps the products in registers and never stores them.
-
-    Sums that share their indices become one loop. With a single sweep there is one sum, so the
-    tokens are cut into two parts to share the cost of each look-up.
-    """
-
-    @staticmethod
-    def forward(
-        ctx: Any,
-        h: Tensor,
-        folded: Tensor,
-        factors: Tensor,
-        bands: _Bands,
-        uses: Tensor,
-        use_bands: _Bands,
-    ) -> Tensor:
-        ctx.bands, ctx.use_bands, ctx.parts = bands, use_bands, 2 if folded.size(2) == 1 else 1
-        blocks = _to_blocks(h, ctx.parts)
-        ctx.save_for_backward(blocks, folded, factors, uses)
-        y = [
-            [
-                _times(w[a:b, :n, None], part, factors[a:b, :n]).sum(2)
-                for w in folded.unbind(2)
-                for a, b, n in bands
-            ]
-            for part in blocks.chunk(ctx.parts, 2)
-        ]
-        return _from_blocks(y, len(h))
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        h, folded, factors, uses = ctx.saved_tensors
-        g = _to_blocks(grad, ctx.parts).chunk(folded.size(2), 1)  # one for each sweep
-        weights = _stored(F.pad(folded.flatten(0, 1), (0, 0, 0, 1))[uses[..., 0]])
-
-        def d_folded(a: int, b: int, n: int) -> Tensor:
-            sums = [_times(gs[:, a:b, None], h, factors[a:b, :n]).sum((0, 3)) for gs in g]
-            return F.pad(torch.stack(sums, 2), (0, 0, 0, folded.size(1) - n))
-
-        def d_h(part: slice, a: int, b: int, n: int) -> Tensor:
-            line, others = uses[a:b, :n, 1], uses[a:b, :n, 2:]
-            sums = [
-                _times(w[..., None] * gs[:, line, part], h[..., part], others).sum(2)
-                for w, gs in zip(weights[a:b, :n].unbind(2), g)
-            ]
-            return reduce(torch.add, sums)
-
-        parts = [slice(start, start + 16) for start in range(0, h.size(2), 16)]
-        return (
-            _from_blocks([[d_h(p, *band) for band in ctx.use_bands] for p in parts], len(grad)),
-            torch.cat([d_folded(*band) for band in ctx.bands]),
-            *[None] * 4,
-        )
-
-
-class _Banded(torch.autograd.Function):
-    """Uncompiled, the products must be stored: so take a few lines at a time, and use bmm."""
-
-    @staticmethod
-    def forward(ctx: Any, h: Tensor, folded: Tensor, factors: Tensor, bands: _Bands) -> Tensor:
-        h, ctx.bands = h.T.contiguous(), bands  # (feature, token)
-        ctx.save_for_backward(h, folded, factors)
-        y = [
-            folded[a:b, :n].mT @ _product(F.embedding(j, h) for j in factors[a:b, :n].unbind(2))
-            for a, b, n in bands
-        ]
-        return _copy(torch.cat(y).transpose(0, 1).flatten(0, 1).T)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None]:
-        _refuse_second_derivative()
-        h, folded, factors = ctx.saved_tensors
-        g = grad.T.contiguous().unflatten(0, (folded.size(2), -1)).transpose(0, 1)
-        d_h, d_folded = torch.zeros_like(h), torch.zeros_like(folded)
-        for a, b, n in ctx.bands:
-            indices = factors[a:b, :n].unbind(2)
-            values = [F.embedding(j, h) for j in indices]  # each (line, product, token)
-            d_folded[a:b, :n] = _product(values) @ g[a:b].mT
-            d_products = folded[a:b, :n] @ g[a:b]
-            for f, j in enumerate(indices):
-                d_factor = _product([d_products, *values[:f], *values[f + 1 :]])
-                d_h.index_add_(0, j.flatten(), d_factor.flatten(0, 1))
-        return d_h.T, d_folded, None, None
-
-
-# --------------------------------------------------------------------------- the transformer
+@torch.no_grad()
+def match_scale(layer: Any, host_ffn: nn.Module, n_embd: int) -> nn.Module:
+    """Rescale a new layer, so that its output starts as large as that of the one it replaces."""
+    weight = getattr(layer, "weight", layer.proj_out.weight)  # the output is linear in either
+    x = torch.randn(1, 64, n_embd).to(weight)  # as large as what a LayerNorm gives
+    weight *= host_ffn(x).std() / layer(x).std()
+    return layer
+
+
+# --------------------------------------------------------------------------------- the transformer
 
 
 @dataclass
@@ -655,9 +358,10 @@ class GPTConfig:
     n_head: int = 4
     n_embd: int = 64
     dropout: float = 0.0
-    # A kind from FFNS, or a dict of "kind", its options and "rezero", or a list with one of these
-    # for each block, in which None removes the layer.
-    ffn: str | dict | list | None = "triangle"
+    # A kind (a name in FFNS, or your own class); or a dict of "kind", its options and "rezero"; or
+    # a list with one of these for each block, in which None removes the layer.
+    ffn: str | dict | list | Callable | None = "triangle"
+    seed: int = 0  # for a layer that draws its state by lot at each step; none in this file does
 
     def __post_init__(self) -> None:
         for name in ("vocab_size", "block_size", "n_layer", "n_head", "n_embd"):
@@ -667,20 +371,6 @@ class GPTConfig:
             raise ValueError(f"n_head ({self.n_head}) must divide n_embd ({self.n_embd})")
         if isinstance(self.ffn, list | tuple) and len(self.ffn) != self.n_layer:
             raise ValueError(f"ffn lists {len(self.ffn)} layers for {self.n_layer} blocks")
-
-
-def _build_ffn(spec: Any, n_embd: int) -> tuple[nn.Module | None, bool]:
-    """The layer that one entry of GPTConfig.ffn asks for, and whether it has a gain."""
-    if spec is None:
-        return None, False
-    options = dict(spec) if isinstance(spec, dict) else {"kind": spec}
-    kind, rezero = options.pop("kind", None), options.pop("rezero", False)
-    _one_of("the ffn's kind", kind, FFNS)
-    _one_of("rezero", rezero, (False, True))
-    known = [*inspect.signature(FFNS[kind]).parameters, "rezero"][1:]
-    for name in options:
-        _one_of(f"an option of {kind}", name, known)
-    return FFNS[kind](n_embd, **options), rezero
 
 
 class _Attention(nn.Module):
@@ -739,7 +429,11 @@ class GPT(nn.Module):
         self.head = nn.Linear(config.n_embd, config.vocab_size, bias=False)
 
     def set_step(self, step: int | None) -> None:
-        """Every model takes the training step; no layer of this one changes with it."""
+        """Put every layer in its state for that training step, or, with None, for evaluation."""
+        for number, block in enumerate(self.blocks):
+            for module in block.modules():
+                if set_step := getattr(module, "set_step", None):
+                    set_step(step, self.config.seed, number)
 
     def forward(self, idx: Tensor) -> Tensor:
         if idx.size(1) > self.config.block_size:
@@ -749,3 +443,485 @@ class GPT(nn.Module):
         for block in self.blocks:
             x = block(x)
         return self.head(self.norm(x))
+
+
+def _build_ffn(spec: Any, n_embd: int) -> tuple[nn.Module | None, bool]:
+    """The layer that one entry of GPTConfig.ffn asks for, and whether it has a gain."""
+    if spec is None:
+        return None, False
+    options = dict(spec) if isinstance(spec, dict) else {"kind": spec}
+    kind, rezero = options.pop("kind", None), options.pop("rezero", False)
+    _one_of("rezero", rezero, (False, True))
+    make = kind if callable(kind) else _known_kind(kind, options)
+    return make(n_embd, **options), rezero
+
+
+# ==================================================================================================
+# You can stop reading here. What follows computes the same formulas faster, and checks arguments.
+# ==================================================================================================
+
+
+def _simplex_terms(side: int, corners: int, wrap: bool, sweeps: int) -> Tensor:
+    """For _Polynomial, a row for each sweep and cell: (weight, sweep, line, other coordinates)."""
+    cells = _simplex(side, corners, wrap)
+    index = torch.arange(len(cells))
+    rows = [[index, torch.full_like(index, s), cells.roll(-s, 1)] for s in range(sweeps)]
+    return torch.cat([torch.column_stack(columns) for columns in rows])
+
+
+class _CubeSweeps(nn.Module):
+    """Every output reads every pair h[j] h[k], so all three sweeps are one matrix multiply.
+
+    Folding the weights of (k, j) onto those of (j, k) halves it.
+    """
+
+    def __init__(self, n: int) -> None:
+        super().__init__()
+        with torch.device("cpu"):
+            j, k = torch.triu_indices(n, n)
+            pairs, pair_of = torch.arange(len(j)), torch.empty(n, n, dtype=torch.long)
+            pair_of[j, k] = pair_of[k, j] = pairs
+            fold = _gather_tables(torch.arange(n * n), pair_of.flatten(), n * n, len(pairs))
+        self.left, self.right = (_Gather(*_gather_tables(f, pairs, n, len(pairs))) for f in (j, k))
+        self.fold = _Gather(*fold)
+
+    def multiply(self, h: Tensor, folded: Tensor) -> Tensor:
+        return (self.left(h) * self.right(h)).T @ folded  # (token, pair) @ (pair, 3n)
+
+    def forward(self, h: Tensor, weight: Tensor) -> Tensor:
+        slices = torch.cat([weight.movedim(axis, 2) for axis in range(3)], 2)  # (n, n, 3n)
+        inputs = _stored(h.reshape(-1, len(weight)).T), self.fold(slices.flatten(0, 1))
+        y = checkpoint(self.multiply, *inputs, use_reentrant=False)  # redo the pairs, not keep them
+        return y.view(*h.shape[:-1], y.size(1))
+
+
+def _spectrum(x: Tensor, places: Tensor, length: int) -> Tensor:
+    circle = x.new_zeros(*x.shape[:-1], length).scatter_(-1, places.expand_as(x), x)
+    return torch.fft.rfft(circle)
+
+
+def _cells(spectrum: Tensor, places: Tensor, length: int) -> Tensor:
+    return torch.fft.irfft(spectrum, length).gather(-1, places.expand(*spectrum.shape[:-1], -1))
+
+
+class _Convolve(torch.autograd.Function):
+    """Cyclic convolution of a and b, given at some places on a circle and read out at others.
+
+    Its gradients are correlations. Written out they take real FFTs; autograd's take complex ones.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, a: Tensor, b: Tensor, given: Tensor, read: Tensor, length: int) -> Tensor:
+        A, B = _spectrum(a, given, length), _spectrum(b, given, length)
+        ctx.save_for_backward(a, b, A, B, given, read)
+        ctx.length = length
+        return _cells(A * B, read, length)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None, None]:
+        a, b, A, B, given, read = ctx.saved_tensors
+        if (
+            torch.is_grad_enabled()
+        ):  # for a second derivative, autograd must see whence A and B came
+            A, B = _spectrum(a, given, ctx.length), _spectrum(b, given, ctx.length)
+        G = _spectrum(grad, read, ctx.length)
+        d_a, d_b = (_cells(G * other.conj(), given, ctx.length) for other in (B, A))
+        return d_a, d_b, None, None, None
+
+
+# --------------------------------------------------------------------- fast paths: the fused sweep
+
+
+class _Polynomial(nn.Module):
+    """Adds up terms (w, sweep, line, j, k, ...):  y[sweep, line] += weight[w] h[j] h[k] ...
+
+    The formula gathers and scatters tensors of tokens x terms. Three changes make it fast:
+
+    1. Fold. h[j] h[k] is h[k] h[j], and the sweeps of a simplex need the same products on the same
+       line. So each line lists its distinct products once, with one summed coefficient a sweep.
+    2. Tokens last. One index then fetches a whole vector of tokens.
+    3. Never scatter. The backward pass has its own table, of the products that each h[j] is in.
+       Every pass is then "look up, multiply, sum", which torch.compile fuses into one loop, and
+       only h is kept between the passes.
+    """
+
+    def __init__(self, list_terms: Callable[..., Tensor], *shape: Any) -> None:
+        super().__init__()
+        fold, factors, self.lengths, uses, self.use_lengths = _sweep_tables(list_terms, *shape)
+        self.fold, self.factors, self.uses = _Gather(*fold), _Table(factors), _Table(uses)
+        self.kept: tuple[Tensor, list] | None = None  # see decode
+
+    def forward(self, h: Tensor, weight: Tensor) -> Tensor:
+        """(..., side) -> (..., sweeps * lines)"""
+        tokens, factors = _wide(h).reshape(-1, h.size(-1)), self.factors(h)
+        weight = weight.flatten().to(tokens.dtype)
+        with torch.autocast(h.device.type, enabled=False):
+            if torch.compiler.is_compiling():
+                bands, use_bands = (_few_bands(n, tokens) for n in (self.lengths, self.use_lengths))
+                y = _Fused.apply(
+                    tokens, self.folded(weight), factors, bands, self.uses(h), use_bands
+                )
+            elif len(tokens) == 1 and h.is_cpu and not torch.is_grad_enabled():
+                y = self.decode(tokens[0], weight)
+            else:  # as many lines at a time as the cache holds, or as keep a GPU busy
+                rows = max((2**18 if h.is_cpu else 2**26) // (factors.size(1) * len(tokens)), 1)
+                y = _Banded.apply(tokens, self.folded(weight), factors, _bands(self.lengths, rows))
+        return y.view(*h.shape[:-1], y.size(-1)).to(h.dtype)
+
+    def folded(self, weight: Tensor) -> Tensor:
+        """The coefficients, as (line, product, sweep)."""
+        return _stored(self.fold(weight)).view(len(self.lengths), max(self.lengths), -1)
+
+    def decode(self, h: Tensor, weight: Tensor) -> Tensor:
+        """For one token, folding is most of the work: so it is kept until a weight changes."""
+        if self.kept is None or self.kept[0].dtype != h.dtype or not self.kept[0].equal(weight):
+            w, j = self.folded(weight).mT, self.factors(h).permute(2, 0, 1)  # products last
+            bands = _few_bands(self.lengths, h)
+            tables = [(_copy(w[a:b, :, :n]), _copy(j[:, a:b, :n])) for a, b, n in bands]
+            self.kept = weight.clone(), tables
+        y = [
+            _product(h.index_select(0, j) for j in factors.flatten(1)).view(len(w), 1, -1) @ w.mT
+            for w, factors in self.kept[1]
+        ]
+        return torch.cat(y)[:, 0].T.flatten()
+
+
+@lru_cache(maxsize=8)  # so that layers of one shape share them
+def _sweep_tables(list_terms: Callable[..., Tensor], *shape: Any) -> tuple:
+    with torch.device("cpu"), torch.inference_mode(False):
+        terms = list_terms(*shape)
+        product, line, factors = _distinct_products(terms)
+        # (line, product, factor). Padding may read any h, as its coefficient is zero. The factors
+        # lie innermost, or the compiler would vectorise over products instead of tokens.
+        table = _group(line, factors, int(line.max()) + 1, 0)
+        slots = table.size(0) * table.size(1)
+        slot = line * table.size(1) + _place_in_run(line)  # where each product lies in that table
+        fold, uses = _fold(terms, slot[product], slots), _uses(slot, line, factors, slots)
+        return fold, table, line.bincount().tolist(), uses, factors.flatten().bincount().tolist()
+
+
+def _distinct_products(terms: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Which product each term needs; and the line and the factors of each, line after line."""
+    line, factors = terms[:, 2], terms[:, 3:].sort().values
+    side = int(factors.max()) + 1
+    key = reduce(lambda key, factor: key * side + factor, factors.T, line)
+    keys, product = key.unique(return_inverse=True)
+    example = torch.empty_like(keys)
+    example[product] = torch.arange(len(terms))
+    return product, line[example], factors[example]
+
+
+def _fold(terms: Tensor, slot: Tensor, slots: int) -> list[Tensor]:
+    """Tables that add each term's weight to the coefficient of its (product's slot, sweep)."""
+    weight, sweep = terms[:, :2].T
+    sweeps = int(sweep.max()) + 1
+    return _gather_tables(weight, slot * sweeps + sweep, int(weight.max()) + 1, slots * sweeps)
+
+
+def _uses(slot: Tensor, line: Tensor, factors: Tensor, slots: int) -> Tensor:
+    """(j, use of h[j], [the product's slot, its line, its other factors ...])"""
+    j, degree = factors.T.flatten(), factors.size(1)
+    uses = [torch.column_stack([slot, line, factors.roll(-f, 1)[:, 1:]]) for f in range(degree)]
+    return _group(j, torch.cat(uses), int(j.max()) + 1, torch.tensor([slots] + [0] * degree))
+
+
+_Bands = list[tuple[int, int, int]]
+
+
+def _bands(lengths: list[int], rows: int) -> _Bands:
+    """Cut a padded table into (first row, end row, columns in use), to skip most of the padding."""
+    return [(a, a + rows, max(lengths[a : a + rows])) for a in range(0, len(lengths), rows)]
+
+
+def _few_bands(lengths: list[int], tokens: Tensor) -> _Bands:
+    """Each band is one more loop to compile, so cut only where that saves real work."""
+    padded = max(lengths) * len(lengths)
+    count = 3 if padded > 1.5 * sum(lengths) > 500 else 1
+    if not tokens.is_cpu:  # a GPU kernel with 2^31 products or more would count them in 64 bits
+        count = max(count, padded * len(tokens) // 2**30)
+    return _bands(lengths, math.ceil(len(lengths) / count))
+
+
+class _Fused(torch.autograd.Function):
+    """For torch.compile, which keeps the products in registers and never stores them.
+
+    Sums that share their indices become one loop. With a single sweep there is one sum, so the
+    tokens are cut into two parts to share the cost of each look-up.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        h: Tensor,
+        folded: Tensor,
+        factors: Tensor,
+        bands: _Bands,
+        uses: Tensor,
+        use_bands: _Bands,
+    ) -> Tensor:
+        ctx.bands, ctx.use_bands, ctx.parts = bands, use_bands, 2 if folded.size(2) == 1 else 1
+        blocks = _to_blocks(h, ctx.parts)
+        ctx.save_for_backward(blocks, folded, factors, uses)
+        y = [
+            [
+                _times(w[a:b, :n, None], part, factors[a:b, :n]).sum(2)
+                for w in folded.unbind(2)
+                for a, b, n in bands
+            ]
+            for part in blocks.chunk(ctx.parts, 2)
+        ]
+        return _from_blocks(y, len(h))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        h, folded, factors, uses = ctx.saved_tensors
+        g = _to_blocks(grad, ctx.parts).chunk(folded.size(2), 1)  # one for each sweep
+        weights = _stored(F.pad(folded.flatten(0, 1), (0, 0, 0, 1))[uses[..., 0]])
+        run = len(h) if len(h) % 16 else 16  # blocks summed at a time, while the cache holds them
+
+        def d_folded(a: int, b: int, n: int) -> Tensor:
+            terms = [_times(gs[:, a:b, None], h, factors[a:b, :n]) for gs in g]
+            sums = [t.unflatten(0, (-1, run)).sum((1, 4)).sum(0) for t in terms]
+            return F.pad(torch.stack(sums, 2), (0, 0, 0, folded.size(1) - n))
+
+        def d_h(part: slice, a: int, b: int, n: int) -> Tensor:
+            line, others = uses[a:b, :n, 1], uses[a:b, :n, 2:]
+            sums = [
+                _times(w[..., None] * _look_up(gs[..., part], line), h[..., part], others).sum(2)
+                for w, gs in zip(weights[a:b, :n].unbind(2), g)
+            ]
+            return reduce(torch.add, sums)
+
+        size = h.size(2) // ctx.parts
+        parts = [slice(start, start + size) for start in range(0, h.size(2), size)]
+        return (
+            _from_blocks([[d_h(p, *band) for band in ctx.use_bands] for p in parts], len(grad)),
+            torch.cat([d_folded(*band) for band in ctx.bands]),
+            *[None] * 4,
+        )
+
+
+_BLOCK = {"cpu": 16, "cuda": 32}
+
+
+def _to_blocks(x: Tensor, parts: int) -> Tensor:
+    """(token, feature) -> (block, feature, token of the block): a block stays in the cache."""
+    size = parts * _BLOCK[x.device.type]
+    return _stored(F.pad(x, (0, 0, 0, -len(x) % size)).unflatten(0, (-1, size)).mT)
+
+
+def _from_blocks(parts: list[list[Tensor]], tokens: int) -> Tensor:
+    """Join the runs of features within each part, then the parts, and undo _to_blocks."""
+    x = torch.cat([torch.cat(runs, 1) for runs in parts], 2)
+    return _copy(x.mT.flatten(0, 1)[:tokens])
+
+
+def _look_up(blocks: Tensor, index: Tensor) -> Tensor:
+    """blocks[:, index]. Our tables stay in bounds, so no product need pay for a check."""
+    return torch.ops.aten._unsafe_index(blocks, [None, index])
+
+
+def _times(x: Tensor, h: Tensor, factors: Tensor) -> Tensor:
+    """x h[j] h[k] ..., as (block, line, product, token).
+
+    The compiler would store a product of three factors that several sums share. Two it does not.
+    """
+    values = [_look_up(h, j) for j in factors.unbind(2)]
+    return _product([x, *values[2:], _product(values[:2])])
+
+
+def _product(factors: Iterable[Tensor]) -> Tensor:
+    return reduce(torch.mul, factors)
+
+
+class _Banded(torch.autograd.Function):
+    """Uncompiled, the products must be stored: so take a few lines at a time, and use bmm.
+
+    The backward pass starts from the inputs, so autograd can differentiate it in its turn.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, h: Tensor, folded: Tensor, factors: Tensor, bands: _Bands) -> Tensor:
+        ctx.save_for_backward(h, folded, factors)
+        h, ctx.bands = h.T.contiguous(), bands  # (feature, token)
+        y = [
+            folded[a:b, :n].mT @ _product(F.embedding(j, h) for j in factors[a:b, :n].unbind(2))
+            for a, b, n in bands
+        ]
+        return _copy(torch.cat(y).transpose(0, 1).flatten(0, 1).T)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None]:
+        h, folded, factors = ctx.saved_tensors
+        h, g = (
+            h.T.contiguous(),
+            grad.T.contiguous().view(folded.size(2), -1, len(h)).transpose(0, 1),
+        )
+        d_h, d_folded = grad.new_zeros(h.shape), grad.new_zeros(folded.shape)
+        for a, b, n in ctx.bands:
+            indices = factors[a:b, :n].unbind(2)
+            values = [F.embedding(j, h) for j in indices]  # each (line, product, token)
+            d_folded[a:b, :n] = _product(values) @ g[a:b].mT
+            d_products = folded[a:b, :n] @ g[a:b]
+            for f, j in enumerate(indices):
+                d_factor = _product([d_products, *values[:f], *values[f + 1 :]])
+                d_h.index_add_(0, j.flatten(), d_factor.reshape(-1, h.size(1)))
+        return d_h.T, d_folded, None, None
+
+
+# ------------------------------------------------------------------------ fast paths: their tables
+
+
+def _needs_formula(x: Tensor) -> bool:
+    """The fast paths are plain forward and backward passes, over a known number of real tokens."""
+    transformed = torch._C._are_functorch_transforms_active()  # torch.func's grad, vmap, jvp ...
+    return transformed or torch.compiler.is_exporting() or x.is_meta or x.numel() == 0
+
+
+class _Table(nn.Module):
+    """A tensor that follows from a layer's arguments. table(x) gives it on x's device.
+
+    It is made on the CPU, and is no buffer: loaders that build a model on the meta device, as
+    from_pretrained does, would leave a buffer as uninitialised memory.
+    """
+
+    def __init__(self, values: Tensor) -> None:
+        super().__init__()
+        self.values = values
+
+    def _apply(self, move: Callable, recurse: bool = True) -> Any:  # torch's .to() and .to_empty()
+        self(move(torch.empty(1, device=self.values.device)))
+        return self
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.values.device == x.device:
+            return self.values
+        if torch.compiler.is_compiling() or _needs_formula(x):  # such a copy must not be kept
+            return self.values.to(x.device)
+        self.values = _moved(self.values, x.device)
+        return self.values
+
+
+@lru_cache(maxsize=64)  # so that layers which share a table on the CPU share it on a GPU too
+def _moved(table: Tensor, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):  # or training could not use it
+        return table.to(device)
+
+
+def _group(keys: Tensor, values: Tensor, n_keys: int, padding: int | Tensor) -> Tensor:
+    """A table whose row k lists the values that have key k, and then padding."""
+    keys, order = keys.sort(stable=True)
+    column = _place_in_run(keys)
+    table = values.new_empty(n_keys, int(column.max()) + 1, *values.shape[1:], dtype=torch.int32)
+    table[:] = padding
+    table[keys, column] = values[order].int()
+    return table
+
+
+def _place_in_run(keys: Tensor) -> Tensor:
+    """For sorted keys, how many equal ones come before each: 4 4 4 7 7 -> 0 1 2 0 1."""
+    counts = keys.bincount()
+    return torch.arange(len(keys), device="cpu") - (counts.cumsum(0) - counts)[keys]
+
+
+def _gather_tables(source: Tensor, target: Tensor, n_in: int, n_out: int) -> list[Tensor]:
+    """For _Gather: the sources of each target, and the targets of each source."""
+    tables = _group(target, source, n_out, n_in), _group(source, target, n_in, n_out)
+    return [table.T.contiguous() for table in tables]
+
+
+class _Gather(nn.Module):
+    """y[target] += x[source], along the first axis.
+
+    Both passes read from a table. Autograd's own backward pass would scatter, which compiles to
+    slow atomic additions in no fixed order.
+    """
+
+    def __init__(self, table: Tensor, inverse: Tensor) -> None:
+        super().__init__()
+        self.table, self.inverse = _Table(table), _Table(inverse)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return _AddRows.apply(x, self.table(x), self.inverse(x))
+
+
+class _AddRows(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, table: Tensor, inverse: Tensor) -> Tensor:
+        ctx.save_for_backward(inverse)
+        return _add_rows(x, table)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return _add_rows(grad, *ctx.saved_tensors), None, None
+
+
+def _add_rows(x: Tensor, table: Tensor) -> Tensor:
+    """The sum of x[index] over the rows of a table. The padding len(x) reads zeros."""
+    x = F.pad(x, (0, 0) * (x.dim() - 1) + (0, 1))
+    return reduce(torch.add, (x.index_select(0, index) for index in table))
+
+
+def _stored(x: Tensor) -> Tensor:
+    """x, row by row in memory. Without as_strided the compiler would optimise the copy away."""
+    x = x.contiguous()
+    return x.as_strided(x.shape, x.stride())
+
+
+def _copy(x: Tensor) -> Tensor:
+    """What a Function returns. contiguous() may copy nothing, and torch 2.11 compiles a Function
+    that returns an alias of its own intermediate to a gradient of zero (pytorch issue 180642)."""
+    return x.clone(memory_format=torch.contiguous_format)
+
+
+def _wide(x: Tensor) -> Tensor:
+    """At least float32: long sums of products need it, and so do FFTs."""
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+# ------------------------------------------------------------------------------------------ checks
+
+_MAX_CELLS = 2**23  # in one shape; beyond it the index tables alone take gigabytes
+
+
+def _side(
+    side: int | None, n_embd: int, heads: int, sweeps: int, cells: Callable[[int], int]
+) -> int:
+    """Check a shape's side, or fit one to the budget of a 4x MLP."""
+    if _whole("heads", heads) > 4 * n_embd:
+        raise ValueError(f"heads must be at most 4 * n_embd = {4 * n_embd}, not {heads}")
+    if side is None:
+        side = _fit(n_embd, lambda n: n_embd * heads * n * (1 + sweeps) + cells(n))
+    if cells(_whole("side", side)) > _MAX_CELLS:
+        raise ValueError(f"side {side} gives {cells(side):,} cells; the limit is {_MAX_CELLS:,}")
+    return side
+
+
+def _fit(n_embd: int, weights: Callable[[int], int]) -> int:
+    """The largest size with a 4x MLP's weights, or 0.5% more: this gives all the page's sizes."""
+    return next(n for n in itertools.count(1) if weights(n + 1) > 1.005 * 8 * n_embd**2)
+
+
+def _known_kind(kind: Any, options: dict[str, Any]) -> Callable[..., nn.Module]:
+    _one_of("the ffn's kind", kind, FFNS)
+    known = [*inspect.signature(FFNS[kind]).parameters, "rezero"][1:]
+    for name in options:
+        _one_of(f"an option of {kind}", name, known)
+    return FFNS[kind]
+
+
+def _whole(name: str, value: Any, least: int = 1) -> int:
+    if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < least:
+        raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}")
+    return int(value)
+
+
+def _fraction(name: str, value: Any) -> float:
+    if type(value) not in (int, float) or not 0 <= value <= 1:
+        raise ValueError(f"{name} must be a number from 0 to 1, not {value!r}")
+    return value
+
+
+def _one_of(name: str, value: Any, choices: Collection) -> None:
+    if not any(type(value) is type(choice) and value == choice for choice in choices):
+        raise ValueError(f"{name} must be one of {', '.join(map(str, choices))}, not {value!r}")

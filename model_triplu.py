@@ -26,33 +26,47 @@ from torch.nn import functional as F
 _STD = 0.02  # weights start as N(0, 0.02²)
 
 
-class _Linear(nn.Linear):
-    def __init__(self, n_in: int, n_out: int) -> None:
-        self.std = _STD
-        super().__init__(n_in, n_out, bias=False)
+# ---- Feed-forward layers. `multiplications` counts those per token outside the projections. ----
+
+
+class Product(nn.Module):
+    """W_out (α · W₁x ⊙ … ⊙ W_degree x). Degree 3 is TriPLU; 2 and 4 are the paper's controls.
+
+    `norm` divides the product by its RMS over the branch (our reading of the paper's normalised
+    branch). The product then has size 1 already, so α defaults to 1.
+    """
+
+    def forward(self, x: Tensor) -> Tensor:
+        streams = self.proj_in(x).chunk(self.degree, dim=-1)  # degree × (..., hidden)
+        product = reduce(torch.mul, streams)
+        if self.norm:
+            product = F.rms_norm(product, product.shape[-1:], eps=1e-8)
+        return self.proj_out(self.alpha * product)
+
+    def __init__(
+        self,
+        n_embd: int,
+        degree: int = 3,
+        hidden: int | None = None,
+        alpha: float | None = None,
+        learn_alpha: bool = False,
+        norm: bool = False,
+    ) -> None:
+        super().__init__()
+        if not isinstance(degree, int) or not 2 <= degree <= 16:
+            raise ValueError(f"degree must be a whole number from 2 to 16, not {degree!r}")
+        hidden = _hidden_size(hidden, n_embd, streams=degree)
+        self.degree, self.norm = degree, _switch("norm", norm)
+        self.proj_in = _Linear(n_embd, degree * hidden)  # every stream in one matrix multiply
+        self.proj_out = _Linear(hidden, n_embd)
+        self.start = 1.0 if norm and alpha is None else _scale(alpha, n_embd, degree)
+        learned = _switch("learn_alpha", learn_alpha)
+        self.alpha = nn.Parameter(torch.tensor(self.start)) if learned else self.start
+        self.multiplications = (degree - 1) * hidden
 
     def reset_parameters(self) -> None:
-        nn.init.normal_(self.weight, std=self.std)
-
-
-class _Embedding(nn.Embedding):
-    def reset_parameters(self) -> None:
-        nn.init.normal_(self.weight, std=_STD)
-
-
-def _hidden_size(hidden: int | None, n_embd: int, streams: int) -> int:
-    """The size asked for, or the one at which all the projections hold 8 · n_embd² weights."""
-    if hidden is None:
-        return 8 * n_embd // (streams + 1)
-    if not isinstance(hidden, int) or hidden < 1:
-        raise ValueError(f"hidden must be a positive whole number, not {hidden!r}")
-    return hidden
-
-
-def _switch(name: str, value: bool) -> bool:
-    if value not in (True, False):  # the text "false" would count as true
-        raise ValueError(f"{name} must be True or False, not {value!r}")
-    return value
+        if isinstance(self.alpha, Tensor):
+            nn.init.constant_(self.alpha, self.start)
 
 
 def _scale(alpha: float | None, n_embd: int, degree: int) -> float:
@@ -68,51 +82,20 @@ def _scale(alpha: float | None, n_embd: int, degree: int) -> float:
     return float(alpha)
 
 
-# ---- Feed-forward layers. `multiplications` counts those per token outside the projections. ----
-
-
-class Product(nn.Module):
-    """W_out (α · W₁x ⊙ … ⊙ W_degree x). Degree 3 is TriPLU; 2 and 4 are the paper's controls.
-
-    `norm` divides the product by its RMS over the branch (our reading of the paper's normalised
-    branch). The product then has size 1 already, so α defaults to 1.
-    """
-
-    def __init__(
-        self,
-        n_embd: int,
-        degree: int = 3,
-        hidden: int | None = None,
-        alpha: float | None = None,
-        learn_alpha: bool = False,
-        norm: bool = False,
-    ) -> None:
-        super().__init__()
-        if not isinstance(degree, int) or degree < 2:
-            raise ValueError(f"degree must be a whole number from 2 up, not {degree!r}")
-        hidden = _hidden_size(hidden, n_embd, streams=degree)
-        self.degree, self.norm = degree, _switch("norm", norm)
-        self.proj_in = _Linear(n_embd, degree * hidden)  # every stream in one matrix multiply
-        self.proj_out = _Linear(hidden, n_embd)
-        self.start = 1.0 if norm and alpha is None else _scale(alpha, n_embd, degree)
-        learned = _switch("learn_alpha", learn_alpha)
-        self.alpha = nn.Parameter(torch.tensor(self.start)) if learned else self.start
-        self.multiplications = (degree - 1) * hidden
-
-    def forward(self, x: Tensor) -> Tensor:
-        streams = self.proj_in(x).chunk(self.degree, dim=-1)  # degree × (..., hidden)
-        product = reduce(torch.mul, streams)
-        if self.norm:
-            product = F.rms_norm(product, product.shape[-1:], eps=1e-8)
-        return self.proj_out(self.alpha * product)
-
-    def reset_parameters(self) -> None:
-        if isinstance(self.alpha, Tensor):
-            nn.init.constant_(self.alpha, self.start)
+def _hidden_size(hidden: int | None, n_embd: int, streams: int) -> int:
+    """The size asked for, or the one at which all the projections hold 8 · n_embd² weights."""
+    if hidden is None:
+        return 8 * n_embd // (streams + 1)
+    if not isinstance(hidden, int) or hidden < 1:
+        raise ValueError(f"hidden must be a positive whole number, not {hidden!r}")
+    return hidden
 
 
 class MLP(nn.Module):
     """W_out f(Wx): the usual layer, with GELU or a squared ReLU (So et al. 2021) as f."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.proj_out(self.activation(self.proj_in(x)))
 
     def __init__(
         self, activation: Callable[[Tensor], Tensor], n_embd: int, hidden: int | None = None
@@ -123,9 +106,6 @@ class MLP(nn.Module):
         self.proj_in = _Linear(n_embd, hidden)
         self.proj_out = _Linear(hidden, n_embd)
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.proj_out(self.activation(self.proj_in(x)))
-
 
 def _relu_squared(x: Tensor) -> Tensor:
     return F.relu(x).square()
@@ -133,6 +113,10 @@ def _relu_squared(x: Tensor) -> Tensor:
 
 class Gated(nn.Module):
     """W_out (α · f(W₁x) ⊙ W₂x): SwiGLU when f is SiLU, GEGLU when it is GELU (Shazeer 2020)."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        gate, value = self.proj_in(x).chunk(2, dim=-1)
+        return self.proj_out(self.alpha * self.activation(gate) * value)
 
     def __init__(
         self,
@@ -148,16 +132,16 @@ class Gated(nn.Module):
         self.proj_out = _Linear(hidden, n_embd)
         self.multiplications = hidden
 
-    def forward(self, x: Tensor) -> Tensor:
-        gate, value = self.proj_in(x).chunk(2, dim=-1)
-        return self.proj_out(self.alpha * self.activation(gate) * value)
-
 
 class GatedProduct(nn.Module):
     """W_out (α · SiLU(W₁x) ⊙ W₂x ⊙ W₃x): our reading of the paper's `triple_swiglu`.
 
     α defaults to TriPLU's; alpha=1 is the unscaled form.
     """
+
+    def forward(self, x: Tensor) -> Tensor:
+        gate, a, b = self.proj_in(x).chunk(3, dim=-1)
+        return self.proj_out(self.alpha * F.silu(gate) * a * b)
 
     def __init__(self, n_embd: int, hidden: int | None = None, alpha: float | None = None) -> None:
         super().__init__()
@@ -166,10 +150,6 @@ class GatedProduct(nn.Module):
         self.proj_in = _Linear(n_embd, 3 * hidden)
         self.proj_out = _Linear(hidden, n_embd)
         self.multiplications = 2 * hidden
-
-    def forward(self, x: Tensor) -> Tensor:
-        gate, a, b = self.proj_in(x).chunk(3, dim=-1)
-        return self.proj_out(self.alpha * F.silu(gate) * a * b)
 
 
 class Power(nn.Module):
@@ -180,6 +160,17 @@ class Power(nn.Module):
         "hard_sign"  the same, times the product of the signs
         "integer"    z^round(p), with the gradient passed straight through the rounding
     """
+
+    def forward(self, x: Tensor) -> Tensor:
+        z = self.proj_in(x).unflatten(-1, (3, -1)).to(self.weight.dtype)  # (..., 3, hidden)
+        power, sign = 1 + self.weight, z.detach().sign()
+        if self.form == "integer":
+            power = power.detach().round() + (power - power.detach())
+            sign = torch.where(power % 2 == 0, 1.0, sign)
+        product = (power * (z.abs() + 1e-6).log()).sum(-2).exp()  # (..., hidden)
+        if self.form != "log":
+            product = product * sign.prod(-2)
+        return self.proj_out(self.alpha * product)
 
     def __init__(
         self, n_embd: int, form: str = "log", hidden: int | None = None, alpha: float | None = None
@@ -193,17 +184,6 @@ class Power(nn.Module):
         self.proj_out = _Linear(hidden, n_embd)
         self.weight = nn.Parameter(torch.zeros(3, hidden))  # p - 1, so decay pulls p towards 1
         self.multiplications = 3 * hidden
-
-    def forward(self, x: Tensor) -> Tensor:
-        z = self.proj_in(x).unflatten(-1, (3, -1)).to(self.weight.dtype)  # (..., 3, hidden)
-        power, sign = 1 + self.weight, z.detach().sign()
-        if self.form == "integer":
-            power = power.detach().round() + (power - power.detach())
-            sign = torch.where(power % 2 == 0, 1.0, sign)
-        product = (power * (z.abs() + 1e-6).log()).sum(-2).exp()  # (..., hidden)
-        if self.form != "log":
-            product = product * sign.prod(-2)
-        return self.proj_out(self.alpha * product)
 
     def reset_parameters(self) -> None:
         nn.init.zeros_(self.weight)
@@ -231,6 +211,15 @@ FFNS: dict[str, Callable[..., nn.Module]] = {
 }
 
 
+@torch.no_grad()
+def match_scale(layer: Any, host_ffn: nn.Module, n_embd: int) -> nn.Module:
+    """Rescale a new layer, so that its output starts as large as that of the one it replaces."""
+    weight = layer.proj_out.weight
+    x = torch.randn(1, 64, n_embd).to(weight)  # as large as what a LayerNorm gives
+    weight *= host_ffn(x).std() / layer(x).std()
+    return layer
+
+
 # ---- The transformer around them ----
 
 
@@ -242,15 +231,16 @@ class GPTConfig:
     n_head: int = 2
     n_embd: int = 96
     dropout: float = 0.0
-    # A kind from FFNS; {"kind": ..., its options}; or a list, one per block, None for no layer.
-    # "rezero": True in a dict adds a gain that starts at zero (Bachlechner et al. 2020).
-    ffn: str | dict | list | None = "triplu"
+    # A kind (a name in FFNS, or your own class); {"kind": ..., its options}; or a list, one per
+    # block, None for no layer. "rezero": True adds a gain from zero (Bachlechner et al. 2020).
+    ffn: str | dict | list | Callable | None = "triplu"
     attn_product: bool = False  # our reading of the paper's attention-side product
     # The rest is not from the paper, and is off by default.
     rotary: bool = False  # rotary positions (Su et al. 2021) in place of learned ones
     qk_norm: bool = False  # RMS-normalise queries and keys, which allows higher learning rates
     out_std: float = _STD  # starting size of the projections that write to the residual stream
     tie_weights: bool = False  # the head shares the embedding's matrix, as in nanoGPT
+    seed: int = 0  # for a layer that draws its state by lot at each step; none in this file does
 
     def __post_init__(self) -> None:
         if min(self.vocab_size, self.block_size, self.n_layer, self.n_head, self.n_embd) < 1:
@@ -264,6 +254,20 @@ class GPTConfig:
             raise ValueError(f"ffn lists {len(self.ffn)} layers, but n_layer is {self.n_layer}")
         if not (0 <= self.dropout <= 1 and self.out_std >= 0):
             raise ValueError("dropout must be from 0 to 1, and out_std cannot be negative")
+
+
+class _Linear(nn.Linear):
+    def __init__(self, n_in: int, n_out: int) -> None:
+        self.std = _STD
+        super().__init__(n_in, n_out, bias=False)
+
+    def reset_parameters(self) -> None:
+        nn.init.normal_(self.weight, std=self.std)
+
+
+class _Embedding(nn.Embedding):
+    def reset_parameters(self) -> None:
+        nn.init.normal_(self.weight, std=_STD)
 
 
 def _rotate(x: Tensor) -> Tensor:
@@ -301,18 +305,8 @@ class _Attention(nn.Module):
         return self.proj_out(y)
 
 
-def _build_ffn(n_embd: int, options: dict[str, Any]) -> nn.Module:
-    kind = options.pop("kind", None)
-    if not isinstance(kind, str) or kind not in FFNS:
-        raise ValueError(f"unknown ffn kind {kind!r}; choose from {', '.join(FFNS)}")
-    known = list(inspect.signature(FFNS[kind]).parameters)[1:]
-    if unknown := [name for name in options if name not in known]:
-        raise ValueError(f"ffn {kind!r} has no option {unknown[0]!r}; it has {', '.join(known)}")
-    return FFNS[kind](n_embd, **options)
-
-
 class _Block(nn.Module):
-    def __init__(self, config: GPTConfig, ffn: str | dict | None) -> None:
+    def __init__(self, config: GPTConfig, ffn: Any) -> None:
         super().__init__()
         self.dropout = nn.Dropout(config.dropout)
         self.attn_norm = nn.LayerNorm(config.n_embd, bias=False)
@@ -369,4 +363,31 @@ class GPT(nn.Module):
         return self.head(self.norm(x))
 
     def set_step(self, step: int | None) -> None:
-        """Nothing here changes with the training step; some layers of the other models do."""
+        """Put every layer in its state for that training step, or, with None, for evaluation."""
+        for number, block in enumerate(self.blocks):
+            for module in block.modules():
+                if set_step := getattr(module, "set_step", None):
+                    set_step(step, self.config.seed, number)
+
+
+# ==================================================================================================
+# You can stop reading here. What follows only checks arguments.
+# ==================================================================================================
+
+
+def _build_ffn(n_embd: int, options: dict[str, Any]) -> nn.Module:
+    kind = options.pop("kind", None)
+    if callable(kind):
+        return kind(n_embd, **options)
+    if not isinstance(kind, str) or kind not in FFNS:
+        raise ValueError(f"unknown ffn kind {kind!r}; choose from {', '.join(FFNS)}")
+    known = list(inspect.signature(FFNS[kind]).parameters)[1:]
+    if unknown := [name for name in options if name not in known]:
+        raise ValueError(f"ffn {kind!r} has no option {unknown[0]!r}; it has {', '.join(known)}")
+    return FFNS[kind](n_embd, **options)
+
+
+def _switch(name: str, value: bool) -> bool:
+    if value not in (True, False):  # the text "false" would count as true
+        raise ValueError(f"{name} must be True or False, not {value!r}")
+    return value

@@ -61,9 +61,10 @@ def _sweeps(n: int = 9) -> None:
     axes = _panels(["triangle, open", "triangle, wrap", "triangle, window", "square"], 2.6)
     i, j = torch.cartesian_prod(torch.arange(n), torch.arange(n)).T
     for ax, layout in zip(axes, ["open", "wrap", "window"]):
-        stored = model_pyramid._triangle_masks(n, layout).any(0)
-        points = torch.stack([j + i / 2, i * math.sqrt(3) / 2], 1)[stored]
-        _draw_lines(ax, model_pyramid.FFNS["triangle"](1, n, layout), points, [2, 3, 3])
+        layer = model_pyramid.Triangle(1, n, layout)
+        row, column, _ = layer.cells.T
+        points = torch.stack([column + row / 2, row * math.sqrt(3) / 2], 1)
+        _draw_lines(ax, layer, points, [2, 3, 3])
     _draw_lines(axes[3], model_pyramid.FFNS["square"](1, n), torch.stack([j, i], 1), [4, 4, 0, 0])
     _save("sweeps")
 

@@ -6,6 +6,7 @@ one such row for each input feature of proj_out.
 
 import itertools
 import math
+from unittest import mock
 
 import torch
 
@@ -17,7 +18,16 @@ def through(layer, formula, x):
 
 
 def assert_matches(layer, formula, x):
+    """By the fast path, by the layer's own plain formula, and for one token with no gradient."""
     assert_same(layer(x), through(layer, formula, x), [x, *layer.parameters()])
+    with formulas_only(layer):
+        assert_same(layer(x), through(layer, formula, x), [x, *layer.parameters()])
+    with torch.no_grad():
+        torch.testing.assert_close(layer(x.flatten(0, -2)[0]), layer(x).flatten(0, -2)[0])
+
+
+def formulas_only(layer):
+    return mock.patch(f"{type(layer).__module__}._needs_formula", lambda x: True)
 
 
 def assert_compiled_matches(cases, backend, count):

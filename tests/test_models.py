@@ -1,6 +1,8 @@
 """What all three model files promise, and what every config does."""
 
+import ast
 import shutil
+import sys
 
 import pytest
 import torch
@@ -8,8 +10,8 @@ from commands import ROOT, SMALL_PYRAMID, metrics_in, python, run
 
 import sample
 import train
-from checkpoint import build_model
-from configurator import load_config, model_file, read_config_file
+from checkpoint import build_model, load_checkpoint
+from configurator import Config, load_config, model_file, read_config_file
 
 MODELS = ["triplu", "shapes", "pyramid"]
 KINDS = [(model, kind) for model in MODELS for kind in model_file(model).FFNS]
@@ -51,10 +53,19 @@ def test_compiling_changes_no_gradient(model, kind, count):
 
 @pytest.mark.parametrize("model, kind", KINDS)
 def test_every_kind_is_causal_trains_and_samples(tiny, tmp_path, capsys, model, kind):
-    flags = [*small_flags(tiny, model, kind), "--eval_tokens=64", "--max_iters=8"]
+    flags = [
+        *small_flags(tiny, model, kind),
+        "--eval_tokens=64",
+        "--max_iters=8",
+        "--weight_decay=0",
+    ]
     run(train, *flags, "--eval_interval=4", f"--out_dir={tmp_path}")
     first, last = metrics_in(tmp_path)
     assert last["val_loss"] < first["val_loss"]
+    saved = load_checkpoint(tmp_path / "ckpt.pt")
+    fresh = build_model(Config(**saved["config"]), len(saved["tokenizer"]["tokens"]))
+    for name, start in fresh.named_parameters():  # the rest of the model could learn without them
+        assert (saved["model"][name] - start).abs().max() > 5e-3, name
     capsys.readouterr()
     run(sample, f"--out_dir={tmp_path}", "--max_new_tokens=3")
     assert len(capsys.readouterr().out) == 4
@@ -75,21 +86,30 @@ def test_every_arm_builds(path):
         assert logits.shape == (1, 2, 11) and logits.isfinite().all(), arm
 
 
+@pytest.mark.parametrize("model", MODELS)
+def test_a_model_file_imports_only_torch_and_the_standard_library(model):
+    nodes = list(ast.walk(ast.parse((ROOT / f"model_{model}.py").read_bytes())))
+    names = [node.module or "" for node in nodes if isinstance(node, ast.ImportFrom)]
+    names += [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+    assert {name.split(".")[0] for name in names} - sys.stdlib_module_names == {"torch"}
+
+
 def test_each_model_file_trains_when_copied_alone(tmp_path):
     for model in MODELS:
         (tmp_path / model).mkdir()
         shutil.copy(ROOT / f"model_{model}.py", tmp_path / model)
     script = """
 import importlib, sys, torch
-sys.modules.update(dict.fromkeys(["tiktoken", "sentencepiece", "matplotlib"]))  # not importable
 for name, kind in [("triplu", "triplu"), ("shapes", "triangle"), ("pyramid", "triangle")]:
     sys.path.insert(0, name)
     file = importlib.import_module(f"model_{name}")
     sys.path.pop(0)
     del sys.modules[f"model_{name}"]
     model = file.GPT(file.GPTConfig(vocab_size=5, block_size=8, ffn=kind))
-    optimizer, ids = torch.optim.AdamW(model.parameters(), 1e-3), torch.arange(9) % 5
-    for step in range(15):
+    optimizer, ids = torch.optim.AdamW(model.parameters(), 3e-3), torch.arange(9) % 5
+    for name, p in model.named_parameters():  # so that only the feed-forward layers can learn
+        p.requires_grad_(".ffn." in name)
+    for step in range(40):
         model.set_step(step)
         loss = torch.nn.functional.cross_entropy(model(ids[None, :-1])[0], ids[1:])
         loss.backward()

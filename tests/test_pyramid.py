@@ -8,10 +8,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
 import configurator
 import model_shapes
 from model_pyramid import FFNS, GPT, GPTConfig
+from study import multiplications_per_token
 
 TWO_OF_THREE = [(1.5, 1.5, 0), (0, 1.5, 1.5), (1.5, 0, 1.5)]
 OFFSETS = [(0, 0), (2, 1), (0, 1), (-1, 7)]
@@ -165,6 +167,7 @@ def test_hex_matches_loops(shared, normalize):
     x = tokens(2, 3, width=38)
     expected = hex_loops(layer, x, 2, shared, normalize)
     loops.assert_same(layer(x), expected, [x, *layer.parameters()])
+    loops.assert_same(layer.formula(x), layer(x), [x, *layer.parameters()])
 
     seen = []
     layer.proj_out.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].size(-1)))
@@ -188,6 +191,9 @@ def test_bottleneck_matches_loops(block, fine, coarse, read):
             merged[r + 2 * c, -c] = torch.cat(three, -1) @ layer.merge.weight.T
     out = [merged[cell] + bias for cell, bias in zip(loops.hexagon(coarse), layer.bias)]
     loops.assert_same(layer(x), layer.norm(torch.cat(out, -1)), [x, *layer.parameters()])
+    with loops.formulas_only(layer):
+        plain = layer(x)
+    loops.assert_same(plain, layer(x), [x, *layer.parameters()])
     (gradient,) = torch.autograd.grad(layer(x)[..., 0].sum(), x)
     assert gradient[0, 0].view(len(cells), -1).any(1).sum() == read
 
@@ -210,13 +216,22 @@ def test_parameter_counts_are_the_pages(file, name, count):
     assert sum(p.numel() for p in arm(file, name).parameters()) == count
 
 
-@pytest.mark.parametrize("name, millions", [("transformer", 2.31), ("matrix_late", 1.77)])
-def test_multiplications_are_the_pages(name, millions):
-    count = sum(
-        m.weight.numel() if isinstance(m, nn.Linear) else getattr(m, "multiplications", 0)
-        for m in arm("pyramid", name).modules()
-    )
-    assert round(count / 1e6, 2) == millions
+@pytest.mark.parametrize(
+    "spec",
+    [
+        dict(kind="matrix", side=5),
+        dict(kind="staircase", side=5),
+        dict(kind="hex", radius=1, shared=True),
+        dict(kind="hex", radius=1),
+    ],
+)
+def test_multiplications_are_those_that_pytorch_counts(spec):
+    options = dict(spec)
+    layer = FFNS[options.pop("kind")](14, **options)
+    with FlopCounterMode(display=False) as counter:
+        layer(torch.randn(1, 14))
+    gating = len(layer.rings) if spec["kind"] == "hex" else 0  # it counts matrix products alone
+    assert multiplications_per_token(layer) == counter.get_total_flops() // 2 + gating
 
 
 def states_at(model, steps):
@@ -264,15 +279,8 @@ def test_inductor_matches_loops():
 def test_both_model_files_hold_one_fast_path():
     """So what tests/test_shapes.py shows of its copy holds here too."""
     sources = [inspect.getsource(sys.modules[file]) for file in ("model_shapes", "model_pyramid")]
-    theirs, ours = (re.split("- the fused sweep|- the transformer", text)[1] for text in sources)
+    theirs, ours = (re.split("- fast paths: the fused sweep|- checks", text)[1] for text in sources)
     assert theirs == ours and "class _Fused" in ours
-
-
-@pytest.mark.parametrize("file, kind", [(model_shapes.FFNS, "hexconv"), (FFNS, "triangle")])
-def test_second_derivatives_are_refused(file, kind):
-    x = torch.randn(3, 16, requires_grad=True)
-    with pytest.raises(RuntimeError, match="no second derivative"):
-        torch.autograd.grad(file[kind](16)(x).sum(), x, create_graph=True)
 
 
 def test_sizes_past_the_limits_are_refused_and_never_capped():

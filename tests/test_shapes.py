@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from model_shapes import FFNS, GPT, GPTConfig
+from model_shapes import FFNS, GPT, GPTConfig, _few_bands
 
 PROFILES = ["flat", "lowered", "lowered_mean1", "reversed", "reversed_mean1"]
 
@@ -88,7 +88,9 @@ def test_traced_graphs_match_loops():
         case("tetrahedron", side=2),
         case("cube", side=3),
     ]
-    assert len(cases[0][0].sweep.bands) > 1  # large enough to be cut into bands
+    assert (
+        len(_few_bands(cases[0][0].sweep.lengths, torch.ones(1))) > 1
+    )  # large enough to be cut into bands
     loops.assert_compiled_matches(cases, "aot_eager", count=65)
 
 
@@ -149,7 +151,6 @@ def test_a_layer_drops_in_anywhere(kind):
     y = layer(x)
     torch.testing.assert_close(layer(x[1, 2, 3]), y[1, 2, 3])
     torch.testing.assert_close(layer(x.transpose(0, 2)), y.transpose(0, 2))
-    assert kind == "hexconv" or layer(x[:0]).shape == x[:0].shape  # FFTs refuse an empty batch
     with torch.autocast("cpu", torch.bfloat16):
         rough = layer(x)
     assert (rough - y).norm() < 0.03 * y.norm()
@@ -207,9 +208,11 @@ def test_a_users_layer_needs_one_line(monkeypatch):
     [
         (dict(ffn="pentagon"), "mlp, swiglu, bilinear, triangle"),
         (dict(ffn={"side": 3}), "kind"),
-        (dict(ffn={"kind": "cube", "layout": "wrap"}), "side, rezero, not 'layout'"),
+        (dict(ffn={"kind": "cube", "layout": "wrap"}), "side, heads, rezero, not 'layout'"),
         (dict(ffn={"kind": "triangle", "layout": "window"}), "open, wrap"),
         (dict(ffn={"kind": "triangle", "sweeps": 2}), "1, 3"),
+        (dict(ffn={"kind": "cube", "heads": 0}), "heads must be"),
+        (dict(ffn={"kind": "triangle", "heads": 10**9}), "at most 4"),
         (dict(ffn={"kind": "triangle", "side": 0}), "at least 1"),
         (dict(ffn={"kind": "triangle", "side": 2.5}), "whole number"),
         (dict(ffn={"kind": "tetrahedron", "side": 10**4}), "the limit is"),

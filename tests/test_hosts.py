@@ -1,0 +1,227 @@
+"""Every layer inside other people's models, and under the rest of PyTorch."""
+
+import copy
+import re
+
+import pytest
+import torch
+from commands import ROOT
+from torch import nn
+
+import model_pyramid
+from configurator import model_file
+
+WIDTH = 28  # a hexagon of radius 1, with 4 channels
+OPTIONS = {
+    "hex": dict(radius=1, normalize=True),
+    "hexconv": dict(fan_in_power=0.5),
+    "triangle": dict(side=7, profile="lowered", heads=2),
+    "tetrahedron": dict(side=5),
+    "square": dict(side=5),
+    "matrix": dict(offsets=[(1, 2), (0, 1)]),
+}
+KINDS = [(m, kind) for m in ("triplu", "shapes", "pyramid") for kind in model_file(m).FFNS]
+every_kind = pytest.mark.parametrize("model, kind", KINDS)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def make(model, kind):
+    return model_file(model).FFNS[kind](WIDTH, **OPTIONS.get(kind, {}))
+
+
+def assert_close(actual, expected):
+    assert expected.norm() > 0 and (actual - expected).norm() < 1e-6 * expected.norm()
+
+
+@every_kind
+@pytest.mark.parametrize("way", ["to_empty", "assign", "parameters", "inference mode"])
+def test_any_way_of_loading_gives_the_same_layer(model, kind, way):
+    with torch.device("meta"), torch.inference_mode(way == "inference mode"):
+        loaded = make(model, kind)
+        assert loaded(torch.empty(3, WIDTH)).shape == (3, WIDTH)
+    layer, x = make(model, kind), torch.randn(70, WIDTH, requires_grad=True)
+    if way == "to_empty":
+        loaded.to("meta").to_empty(device="cpu").load_state_dict(layer.state_dict())
+    elif way == "assign":
+        loaded.load_state_dict(layer.state_dict(), assign=True)
+    elif way == "parameters":
+        for name, parameter in layer.named_parameters():
+            owner, _, own = name.rpartition(".")
+            setattr(loaded.get_submodule(owner), own, parameter)
+    else:  # the tables that it built are shared with `layer`, which must still train
+        loaded = layer
+    assert not list(loaded.buffers())
+    assert torch.equal(loaded(x), layer(x))
+    assert torch.equal(*(torch.autograd.grad(f(x).sum(), x)[0] for f in (loaded, layer)))
+
+
+@every_kind
+def test_torch_func_agrees_with_autograd(model, kind):
+    layer = make(model, kind).double()
+    x, direction = torch.randn(2, 70, WIDTH, dtype=torch.float64)
+    assert_close(torch.func.vmap(layer)(x), layer(x))
+    numeric = (layer(x + 1e-7 * direction) - layer(x - 1e-7 * direction)) / 2e-7
+    if kind != "power":  # its signs jump
+        assert_close(torch.func.jvp(layer, (x,), (direction,))[1], numeric)
+
+    def loss(weights, x):
+        return torch.func.functional_call(layer, weights, x).square().sum()
+
+    weights = dict(layer.named_parameters())
+    by_token = torch.func.vmap(torch.func.grad(loss), (None, 0))(weights, x)
+    for name, whole in zip(weights, torch.autograd.grad(loss(weights, x), weights.values())):
+        assert_close(by_token[name].sum(0), whole)
+
+
+@every_kind
+def test_second_derivatives(model, kind):
+    layer = make(model, kind).double()
+    x = torch.randn(70, WIDTH, dtype=torch.float64, requires_grad=True)
+    weights = dict(layer.named_parameters())
+
+    def penalty(weights):  # by torch.func, which runs the plain formula
+        call = torch.func.functional_call
+        return torch.func.grad(lambda x: call(layer, weights, x).square().sum())(x).square().sum()
+
+    (slope,) = torch.autograd.grad(layer(x).square().sum(), x, create_graph=True)
+    actual = torch.autograd.grad(slope.square().sum(), weights.values())
+    for ours, expected in zip(actual, torch.func.grad(penalty)(weights).values()):
+        assert_close(ours, expected)
+
+
+@every_kind
+def test_no_tokens_and_changes_in_place(model, kind):
+    layer, x = make(model, kind), torch.randn(70, WIDTH, requires_grad=True)
+    nothing = layer(x[:0].view(2, 0, WIDTH))
+    nothing.sum().backward()
+    assert nothing.shape == (2, 0, WIDTH) and not x.grad.any()
+    (plain,) = torch.autograd.grad(layer(x).sum(), x)
+    if hasattr(layer, "sweep"):
+        layer.sweep.register_forward_hook(lambda _, inputs, y: y.mul_(1))
+    assert_close(torch.autograd.grad(layer(x).mul_(2).sum(), x)[0], 2 * plain)
+
+
+@pytest.mark.slow
+@every_kind
+def test_a_whole_model_exports_for_any_length(model, kind):
+    file, ffn = model_file(model), dict(OPTIONS.get(kind, {}), kind=kind)
+    sizes = dict(n_layer=1, n_embd=WIDTH)
+    if model == "pyramid":
+        sizes, ffn = dict(n_layer=2, levels=[(1, 4), (0, 8)]), [ffn, None]
+    network = file.GPT(file.GPTConfig(11, 128, ffn=ffn, **sizes)).double().eval()
+    length = {1: torch.export.Dim("length", max=128)}
+    exported = torch.export.export(network, (torch.randint(11, (2, 9)),), dynamic_shapes=[length])
+    for ids in (torch.randint(11, (2, n)) for n in (3, 100)):
+        assert_close(exported.module()(ids), network(ids))
+
+
+@pytest.mark.parametrize(
+    "model, kind",
+    [("shapes", k) for k in ("triangle", "cube", "tetrahedron")]
+    + [("pyramid", k) for k in ("triangle", "square")],
+)
+def test_heads_are_small_shapes_that_share_their_weights(model, kind):
+    build = model_file(model).FFNS[kind]
+    many, one = build(15, side=5, heads=3).double(), build(5, side=5).double()
+    one.weight = many.weight
+    many.proj_in = many.proj_out = one.proj_in = one.proj_out = nn.Identity()
+    h = torch.randn(40, 15, dtype=torch.float64)
+    assert_close(many(h), torch.cat([one(part) for part in h.chunk(3, 1)], 1))
+    assert many.multiplications == 3 * one.multiplications
+    fitted = build(384, heads=20)
+    assert 0.93 < sum(p.numel() for p in fitted.parameters()) / (8 * 384**2) < 1.005
+
+
+def test_decoding_sees_every_change_to_the_weights():
+    layer, x = model_file("shapes").Triangle(8, side=40).requires_grad_(False), torch.randn(2, 8)
+    for change in (
+        lambda: layer.weight.data.mul_(2),
+        layer.double,
+        lambda: layer.weight[3].add_(1),
+    ):
+        with torch.no_grad():
+            layer(x[:1].to(layer.weight))
+            change()
+            torch.testing.assert_close(*(layer(x[:n].to(layer.weight))[0] for n in (1, 2)))
+
+
+def test_blocks_of_one_shape_share_their_tables():
+    first, second = model_pyramid.GPT(model_pyramid.GPTConfig(11, 8)).blocks[:2]
+    assert first.ffn.sweep.uses.values is second.ffn.sweep.uses.values
+
+
+def test_one_call_sets_the_step_of_every_layer_in_a_host():
+    host = nn.Sequential(make("pyramid", "matrix"), *(make("pyramid", "queens") for _ in "ab"))
+    states = []
+    for step in (None, 1, None):
+        model_pyramid.set_step(host, step)
+        states.append([layer.states.now.tolist() for layer in host])
+    assert states[0] == states[2] and [row[0] for row in states[:2]] == [[1, 2], [0, 1]]
+    assert states[0][1] != states[1][1] != states[1][2]
+
+
+@every_kind
+def test_a_layer_starts_at_its_hosts_scale(model, kind):
+    host, layer = model_file("triplu").FFNS["mlp"](WIDTH), make(model, kind)
+    x = torch.randn(2000, WIDTH)
+    assert model_file(model).match_scale(layer, host, WIDTH) is layer
+    assert (layer(x).std() / host(x).std()).item() == pytest.approx(1, rel=0.3)
+
+
+# ---- The recipes of docs/your_own_model.md ----
+
+
+def recipe(number):
+    page = (ROOT / "docs/your_own_model.md").read_text(encoding="utf-8")
+    return re.findall(r"```python\n(.*?)```", page, re.DOTALL)[number]
+
+
+def test_the_recipe_for_nanogpt():
+    """On a stand-in that has nanoGPT's names."""
+    mlp = nn.Sequential(nn.Linear(384, 1536), nn.GELU(), nn.Linear(1536, 384))
+    host = nn.Module()
+    host.transformer = nn.ModuleDict(dict(h=nn.ModuleList([nn.ModuleDict(dict(mlp=mlp))])))
+    names = dict(model=host, torch=torch)
+    exec(recipe(0), names)
+    layer, x = host.transformer.h[0].mlp, torch.randn(64, 384)
+    assert layer.side == 32 and (layer(x).std() / mlp(x).std()).item() == pytest.approx(1, rel=0.2)
+    host.packed, host.norm = model_file("shapes").Triangle(8), nn.LayerNorm(8)
+    exec(recipe(1), names)
+    assert {id(p) for p in names["decayed"]} == {id(p) for p in host.parameters()} - {
+        id(p) for p in host.norm.parameters()
+    }
+
+
+@pytest.mark.slow
+@every_kind
+@pytest.mark.parametrize("host", ["GPT2", "Llama"])
+def test_a_hugging_face_model_trains_saves_reloads_and_generates(model, kind, host, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    text = recipe(2).replace("model_shapes", f"model_{model}")
+    text = re.sub(r"FFNS\[.*\)", "make()", text)
+    if host == "Llama":
+        text = text.replace("GPT2LMHeadModel", "LlamaForCausalLM")
+        text = text.replace("self.transformer.h", "self.model.layers")
+    names = dict(make=lambda: make(model, kind), __name__=__name__)
+    exec(text, names)
+    sizes = dict(hidden_size=WIDTH, num_hidden_layers=2, num_attention_heads=2, vocab_size=11)
+    sizes |= dict(bos_token_id=None, eos_token_id=None, max_position_embeddings=32)
+    network = names["Mine"](getattr(transformers, f"{host}Config")(**sizes))
+    layer = next(m for name, m in network.named_modules() if name.endswith(".mlp"))
+    untrained = copy.deepcopy(layer)
+    optimizer, ids = torch.optim.AdamW(network.parameters(), 1e-2), torch.arange(22)[None] % 11
+    for _ in range(30):
+        network(ids, labels=ids).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert type(layer).__module__ == f"model_{model}"
+    assert all((a - b).norm() > 0.01 for a, b in zip(layer.parameters(), untrained.parameters()))
+
+    network.eval().save_pretrained(tmp_path)
+    loaded = names["Mine"].from_pretrained(tmp_path)
+    assert torch.equal(loaded(ids).logits, network(ids).logits)
+    assert torch.equal(loaded.generate(ids[:, :3], max_new_tokens=6), ids[:, :9])
