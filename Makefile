@@ -1,13 +1,18 @@
 PYTHON ?= python3
 BIN = .venv/bin
+SHELL = bash
+.SHELLFLAGS = -o pipefail -c
 BESIDES_TORCH = pytest hypothesis $(shell sed '/^\#/d; /^torch/d; s/>=.*//' requirements.txt)
-LAYER_TESTS = $(addprefix tests/test_, triplu.py shapes.py pyramid.py models.py released.py)
+LAYER_TESTS = $(addprefix tests/test_, triplu.py shapes.py pyramid.py models.py hosts.py released.py)
 
-.PHONY: demo test test-torch lint
+.PHONY: demo quick test test-torch gpu lint
 
 demo: .venv/installed
 	$(BIN)/python train.py config/quickstart.py
 	$(BIN)/python sample.py --out_dir=out/quickstart --start="The class"
+
+quick: .venv/installed
+	$(BIN)/python -m pytest -m "not slow"
 
 test: .venv/installed
 	$(BIN)/python -m pytest
@@ -18,6 +23,19 @@ test-torch:
 	$(PYTHON) -m venv .venv-$(TORCH)
 	.venv-$(TORCH)/bin/python -m pip install --quiet "torch==$(TORCH).*" $(BESIDES_TORCH)
 	.venv-$(TORCH)/bin/python -m pytest $(LAYER_TESTS)
+
+# The GPU's tests, then its figures, which go to results/gpu.md under the card's name.
+gpu: .venv/installed
+	$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'no CUDA GPU')"
+	$(BIN)/python -m pytest -q -n auto --maxprocesses=12 tests/test_gpu.py tests/test_train.py -k gpu
+	mkdir -p out
+	$(BIN)/python bench.py heads decode pyramid --arms=transformer,triangle_wrap,matrix_late | tee out/gpu.md
+	printf '\nThe quickstart, with a wrapped triangle of 6 heads\n\n```\n' >> out/gpu.md
+	$(BIN)/python train.py config/quickstart.py --out_dir=out/gpu \
+		--ffn="{'kind': 'model_shapes:Triangle', 'layout': 'wrap', 'heads': 6, 'rescale': True}" \
+		| grep -E 'parameters|^step|^best' | tee -a out/gpu.md
+	echo '```' >> out/gpu.md
+	mv out/gpu.md results/gpu.md
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -1,7 +1,7 @@
 """Measure speed and memory, as ratios from interleaved runs on whichever device is found.
 
-    python bench.py                            # everything; about 20 minutes on two CPU cores
-    python bench.py sweeps decode              # some of: sweeps, tiny, pyramid, triplu, decode
+    python bench.py                            # all but widths; about 25 minutes on two CPU cores
+    python bench.py heads decode               # sweeps tiny pyramid triplu decode heads widths
     python bench.py config/pyramid_queens.py   # a training step of every arm of a config
 
 A figure is a median, with the 10% and 90% quantiles in brackets. A ratio is taken within each
@@ -10,24 +10,27 @@ round, so a machine that slows down for a while affects both of its sides. Compi
 
 import argparse
 import itertools
-import math
+import json
 import os
+import tempfile
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-import model_pyramid
-import model_shapes
-from configurator import load_config, read_config_file, run_command
-from hardware import choose_device, repeatable, why_not_compile
+from configurator import load_config, model_file, read_config_file, run_command
+from hardware import choose_device, choose_dtype, repeatable, why_not_compile
+from lab.tables import format_table
 from train import Trainer
 
 _Job = Callable[[], object]
+_Rows = Iterator[dict[str, str]]
 
 # Whole training steps, as (config, arms). The first arm of a table is its baseline.
 _STEPS = {
@@ -38,34 +41,52 @@ _STEPS = {
     ],
     "triplu": [("triplu_char.py", "swiglu triplu")],
 }
-_SWEEPS = [("open", 50), ("open", 85), ("wrap", 50), ("wrap", 85)]
-_SWEEPS += [("square", 53), ("cube", 29), ("tetrahedron", 46)]
+# Single layers, as (model file, kind, options).
+_WRAP = dict(layout="wrap")
+_SWEEPS: list[tuple[str, str, dict[str, Any]]] = [
+    ("shapes", "triangle", dict(side=85)),
+    ("shapes", "triangle", dict(_WRAP, side=85)),
+    ("pyramid", "square", dict(side=53)),
+    ("shapes", "cube", dict(side=29)),
+    ("shapes", "tetrahedron", dict(side=46)),
+]
+_KINDS = {
+    "triplu": "relu2 swiglu geglu triplu gated_product power",
+    "shapes": "bilinear triangle cube tetrahedron hexconv",
+    "pyramid": "square matrix staircase local queens",
+}
 
 
 # ---- Measuring ----
 
 
-def _seconds(job: _Job) -> float:
-    wait = torch.accelerator.synchronize if torch.accelerator.is_available() else lambda: None
-    wait()
-    started = time.perf_counter()
-    job()
-    wait()
-    return time.perf_counter() - started
+@dataclass
+class _Bench:
+    device: torch.device
+    dtype: str
+    rounds: int
+    modes: list[bool | str]  # whether to compile, for each way of running
 
+    def race(self, jobs: list[_Job], calls: int = 1) -> tuple[np.ndarray, list[float]]:
+        """Seconds a call, as (job, round), and those of each job's first call, which compiles."""
+        with repeatable(self.device):  # as in train.py, since it changes what the compiler writes
+            first = [self.seconds(job, 1) for job in jobs]
+            times = [[self.seconds(job, calls) for job in jobs] for _ in range(self.rounds + 1)]
+        return np.array(times[1:]).T, first  # the extra round warmed up
 
-def _race(jobs: list[_Job], rounds: int, calls: int = 1) -> tuple[np.ndarray, list[float]]:
-    """Seconds a call, as (job, round), and those of each job's first call, which compiles."""
-    first = [_seconds(job) for job in jobs]
-    times = [
-        [_seconds(partial(_repeat, job, calls)) / calls for job in jobs] for _ in range(rounds + 1)
-    ]
-    return np.array(times[1:]).T, first  # the extra round warmed up
+    def seconds(self, job: _Job, calls: int) -> float:
+        started = self.now()
+        for _ in range(calls):
+            job()
+        return (self.now() - started) / calls
 
+    def now(self) -> float:
+        if self.device.type != "cpu":
+            torch.accelerator.synchronize(self.device)
+        return time.perf_counter()
 
-def _repeat(job: _Job, calls: int) -> None:
-    for _ in range(calls):
-        job()
+    def layer(self, model: str, kind: str, width: int, options: dict[str, Any]) -> Any:
+        return model_file(model).FFNS[kind](width, **options).to(self.device)
 
 
 def _peak_bytes(job: _Job) -> int:
@@ -74,8 +95,10 @@ def _peak_bytes(job: _Job) -> int:
     activities = [torch.profiler.ProfilerActivity.CPU]  # this records a GPU's allocations too
     with torch.profiler.profile(activities=activities, profile_memory=True) as profile:
         job()
-    events = profile.profiler.kineto_results.events()  # type: ignore[union-attr]
-    changes = sorted((e.start_ns(), e.nbytes()) for e in events if e.name() == "[memory]")
+    with tempfile.TemporaryDirectory() as folder:
+        profile.export_chrome_trace(f"{folder}/trace.json")
+        events = json.loads(Path(folder, "trace.json").read_bytes())["traceEvents"]
+    changes = sorted((e["ts"], e["args"]["Bytes"]) for e in events if e["name"] == "[memory]")
     return max(itertools.accumulate((size for _, size in changes), initial=0))
 
 
@@ -85,41 +108,8 @@ def _spread(values: np.ndarray, unit: str) -> str:
     return f"{median:.{digits}f}{unit} ({low:.{digits}f}-{high:.{digits}f})"
 
 
-def _table(title: str, header: str, rows: Iterator[list[str]]) -> None:
-    print(f"\n{title}\n\n| {header} |\n|{'---|' * (header.count('|') + 1)}")
-    for row in rows:
-        print("|", " | ".join(row), "|")
-
-
-# ---- A sweep against the obvious code ----
-
-
-def _gather_sweeps(h: Tensor, weight: Tensor, cells: Tensor) -> Tensor:
-    """The obvious code: gather h at every cell, multiply, and add the products up by line."""
-    at = [h.index_select(1, coordinate) for coordinate in cells]  # each (token, cell)
-    sweeps = []
-    for s, line in enumerate(cells):
-        products = math.prod(at[:s] + at[s + 1 :], start=weight.flatten())
-        sweeps.append(torch.zeros_like(h).index_add(1, line, products))
-    return torch.cat(sweeps, 1)
-
-
-def _bare_sweep(shape: str, n: int, device: torch.device) -> tuple[Any, Tensor]:
-    """A layer without its projections, and its cells as (coordinate, cell)."""
-    grid = torch.cartesian_prod(*[torch.arange(n)] * (3 if shape in ("cube", "tetrahedron") else 2))
-    last = n - 1 - grid.sum(1)
-    cells = torch.column_stack([grid, last % n])
-    if shape == "square":
-        layer = model_pyramid.FFNS[shape](1, side=n)
-        cells = torch.column_stack([cells, (grid[:, 0] - grid[:, 1]) % n])
-    elif shape in ("open", "wrap"):
-        layer = model_shapes.FFNS["triangle"](1, side=n, layout=shape)
-        cells = cells if shape == "wrap" else cells[last >= 0]
-    else:
-        layer = model_shapes.FFNS[shape](1, side=n)
-        cells = grid if shape == "cube" else cells[last >= 0]
-    layer.proj_in = layer.proj_out = nn.Identity()
-    return layer.to(device), cells.T.contiguous().to(device)
+def _label(kind: str, options: dict[str, Any]) -> str:
+    return ", ".join([kind, *(f"{key} {value}" for key, value in options.items())])
 
 
 def _forward(function: Callable, x: Tensor) -> Tensor:
@@ -127,126 +117,158 @@ def _forward(function: Callable, x: Tensor) -> Tensor:
         return function(x)
 
 
-def _both_ways(function: Callable, inputs: list, grad: Tensor) -> tuple[Tensor, ...]:
-    return torch.autograd.grad(function(inputs[0]), inputs, grad)
+def _both_ways(function: Callable, inputs: list, dtype: torch.dtype) -> tuple[Tensor, ...]:
+    with torch.autocast(inputs[0].device.type, torch.bfloat16, dtype == torch.bfloat16):
+        y = function(inputs[0])
+    return torch.autograd.grad(y, inputs, y.detach())
 
 
-def _sweep_rows(device: torch.device, rounds: int, modes: list[bool]) -> Iterator[list[str]]:
-    for shape, side in _SWEEPS:
-        layer, cells = _bare_sweep(shape, side, device)
-        h = torch.randn(1024, side, device=device, requires_grad=True)
-        grad = torch.randn(1024, len(cells) * side, device=device)
-        versions: list[Callable] = [partial(_gather_sweeps, weight=layer.weight, cells=cells)]
-        versions += [torch.compile(layer, dynamic=False) if mode else layer for mode in modes]
-        forward, compile_forward = _race([partial(_forward, f, h) for f in versions], rounds)
-        jobs: list[_Job] = [partial(_both_ways, f, [h, layer.weight], grad) for f in versions]
-        both, compile_both = _race(jobs, rounds)
-        peaks = [_peak_bytes(job) for job in jobs]
-        for i, compiled in enumerate(modes, start=1):
+# ---- The tables. Each docstring is a title. ----
+
+
+def _sweeps(bench: _Bench) -> _Rows:
+    """A sweep of 1,024 tokens, forward and backward: times faster than its plain formula"""
+    for model, kind, options in _SWEEPS:
+        layer = bench.layer(model, kind, 1, options)
+        layer.proj_in = layer.proj_out = nn.Identity()
+        inputs = [torch.randn(1024, layer.side, device=bench.device).requires_grad_(), layer.weight]
+        versions = [layer.formula, *(_compiled(layer, mode) for mode in bench.modes)]
+        jobs: list[_Job] = [partial(_both_ways, f, inputs, torch.float32) for f in versions]
+        times, _ = bench.race(jobs)
+        row = {"Sweep": _label(kind, options), "Formula": f"{np.median(times[0]) * 1e3:.1f} ms"}
+        for i, compiled in enumerate(bench.modes, start=1):
             torch.testing.assert_close(jobs[i](), jobs[0](), rtol=1e-3, atol=1e-2)  # the same sums
-            yield [
-                f"{shape}{' triangle' * (shape in ('open', 'wrap'))}, side {side}",
-                f"in {compile_forward[i] + compile_both[i]:.0f} s" if compiled else "no",
-                _spread(forward[0] / forward[i], "x"),
-                _spread(both[0] / both[i], "x"),
-                f"{np.median(both[i]) * 1e3:.1f} / {np.median(both[0]) * 1e3:.1f}",
-                f"{peaks[i] / 1e6:.1f} / {peaks[0] / 1e6:.1f} = 1/{peaks[0] / peaks[i]:.0f}",
+            row["Compiled" if compiled else "Uncompiled"] = _spread(times[0] / times[i], "x")
+        peaks = (f"{_peak_bytes(job) / 1e6:.0f}" for job in jobs)
+        yield row | {"Peak MB, in that order": " / ".join(peaks)}
+
+
+def _compiled(layer: nn.Module, compiled: bool | str) -> Callable:
+    return torch.compile(layer, dynamic=False) if compiled else layer
+
+
+def _heads(bench: _Bench) -> _Rows:
+    """Shapes with heads of side about 32, forward and backward, against a 4x MLP"""
+    shapes = [("shapes", "triangle", _WRAP, 16), ("shapes", "tetrahedron", {}, 20)]
+    return _against_the_mlp(bench, [*shapes, ("pyramid", "square", {}, 20)])
+
+
+def _widths(bench: _Bench) -> _Rows:
+    """Each kind at its default size, forward and backward, against a 4x MLP"""
+    kinds = [(model, kind) for model in _KINDS for kind in _KINDS[model].split()]
+    return _against_the_mlp(bench, [(*pair, {}, 0) for pair in kinds])
+
+
+def _against_the_mlp(bench: _Bench, layers: list[tuple[str, str, dict, int]]) -> _Rows:
+    """Of (model file, kind, options, width for each head), in the quickest mode."""
+    tokens, compiled = 1024 if bench.device.type == "cpu" else 16384, bench.modes[-1]
+    dtype = choose_dtype(bench.dtype, bench.device, bool(compiled))
+    for model, kind, options, per_head in layers:
+        row = {"Layer": _label(kind, options) + f", a head for each {per_head}" * bool(per_head)}
+        for width in (384, 768):
+            heads = dict(heads=width // per_head) if per_head else {}
+            pair = [bench.layer("shapes", "mlp", width, {})]
+            pair.append(bench.layer(model, kind, width, options | heads))
+            x = torch.randn(tokens, width, device=bench.device, requires_grad=True)
+            jobs: list[_Job] = [
+                partial(_both_ways, _compiled(f, compiled), [x, *f.parameters()], dtype)
+                for f in pair
             ]
+            (mlp, ours), _ = bench.race(jobs, calls=1 if x.is_cpu else 5)
+            row[f"Width {width}"] = _spread(ours / mlp, "x")
+        yield row
 
 
-# ---- Whole training steps ----
+def _decode(bench: _Bench) -> _Rows:
+    """One token through one layer of width 384, uncompiled, against a 4x MLP"""
+    kinds: list[tuple[str, dict[str, Any]]] = [("mlp", {}), ("triangle", {}), ("cube", {})]
+    kinds += [("tetrahedron", {}), ("triangle", dict(_WRAP, heads=24))]
+    layers = [bench.layer("shapes", kind, 384, options).eval() for kind, options in kinds]
+    x = torch.randn(1, 384, device=bench.device)
+    times, _ = bench.race([partial(_forward, layer, x) for layer in layers], calls=10)
+    for (kind, options), layer, seconds in zip(kinds, layers, times):
+        weights = sum(p.numel() for p in layer.parameters())
+        linear = sum(p.numel() for name, p in layer.named_parameters() if "proj" in name)
+        reuse = (linear + getattr(layer, "multiplications", 0)) / weights
+        yield {
+            "Layer": _label(kind, options),
+            "Multiplications a weight": f"{reuse:.1f}",
+            "Time": _spread(seconds * 1e6, " us"),
+            "Against the MLP": _spread(seconds / times[0], "x"),
+        }
 
 
-def _step_job(path: str, arm: str | None, device: torch.device, compiled: bool) -> _Job:
+def _steps(arms: list[tuple[str, str | None]], bench: _Bench) -> _Rows:
+    jobs = [_step_job(path, arm, bench, mode) for path, arm in arms for mode in bench.modes]
+    times, first = bench.race(jobs)
+    for number, (path, arm) in enumerate(arms):
+        row = {"Arm": arm or path}
+        for mode, compiled in enumerate(bench.modes):
+            i, name = number * len(bench.modes) + mode, "Compiled" if compiled else "Uncompiled"
+            row[name] = f"{np.median(times[i]) * 1e3:.1f} ms"
+            row[f"{name} ratio"] = _spread(times[i] / times[mode], "x")  # to the first arm
+            row |= {"Compiling": f"{first[i]:.0f} s"} if compiled else {}
+        yield row
+
+
+def _step_job(path: str, arm: str | None, bench: _Bench, compiled: bool | str) -> _Job:
     """train.py's own update, with the config's own settings, on random tokens."""
-    config = load_config(path, arm, dict(device=str(device), compile=compiled))
+    settings = dict(device=str(bench.device), compile=compiled)
+    config = load_config(
+        path, arm, settings | ({} if bench.dtype == "auto" else {"dtype": bench.dtype})
+    )
     trainer, steps = Trainer(config, vocab_size=105), itertools.count()
     rows = config.batch_size * config.gradient_accumulation_steps
     x, y = torch.randint(105, (2, rows, config.block_size))
     return lambda: trainer.step(x, y, next(steps) % config.max_iters)
 
 
-def _step_rows(
-    arms: list[tuple[str, str | None]], device: torch.device, rounds: int, modes: list[bool]
-) -> Iterator[list[str]]:
-    jobs = [_step_job(path, arm, device, mode) for path, arm in arms for mode in modes]
-    with repeatable(device):  # as in train.py, since it changes what the compiler writes
-        times, first = _race(jobs, rounds)
-    for i, ((path, arm), compiled) in enumerate(itertools.product(arms, modes)):
-        yield [
-            arm or path,
-            f"in {first[i]:.0f} s" if compiled else "no",
-            _spread(times[i] * 1e3, " ms"),
-            _spread(times[i] / times[i % len(modes)], "x"),  # the baseline, run in the same way
-        ]
+_TABLES = {"sweeps": _sweeps, "decode": _decode, "heads": _heads, "widths": _widths}
 
 
-# ---- One token at a time ----
-
-
-def _decode_rows(device: torch.device, rounds: int, modes: list[bool]) -> Iterator[list[str]]:
-    for width in (64, 384):
-        kinds = ["mlp", "triangle", "cube", "tetrahedron"]
-        layers = [model_shapes.FFNS[kind](width).to(device).eval() for kind in kinds]
-        x = torch.randn(1, width, device=device)
-        compiled = modes[-1]
-        versions = [torch.compile(layer, dynamic=False) if compiled else layer for layer in layers]
-        times, first = _race([partial(_forward, f, x) for f in versions], rounds, calls=10)
-        for i, (kind, layer) in enumerate(zip(kinds, layers)):
-            weights = sum(p.numel() for p in layer.parameters())
-            linear = sum(p.numel() for name, p in layer.named_parameters() if "proj" in name)
-            yield [
-                f"{kind}, width {width}",
-                f"in {first[i]:.0f} s" if compiled else "no",
-                f"{weights:,}",
-                f"{(linear + getattr(layer, 'multiplications', 0)) / weights:.1f}",
-                _spread(times[i] * 1e6, " us"),
-                _spread(times[i] / times[0], "x"),
-            ]
-
-
-def _arms(name: str) -> list[tuple[str, str | None]]:
+def _arms(name: str, chosen: str | None = None) -> list[tuple[str, str | None]]:
     if name in _STEPS:
-        return [(path, arm) for path, arms in _STEPS[name] for arm in arms.split()]
-    if not name.endswith(".py"):
-        known = ", ".join(["sweeps", *_STEPS, "decode"])
+        arms: list = [(path, arm) for path, arms in _STEPS[name] for arm in arms.split()]
+    elif name.endswith(".py"):
+        arms = [(name, arm) for arm in read_config_file(name).get("arms") or [None]]
+    else:
+        known = ", ".join([*_TABLES, *_STEPS])
         raise ValueError(f"no benchmark {name!r}; choose from {known}, or give a config file")
-    return [(name, arm) for arm in read_config_file(name).get("arms") or [None]]
+    paths = {arm: path for path, arm in arms}
+    if missing := [arm for arm in (chosen.split(",") if chosen else []) if arm not in paths]:
+        raise ValueError(f"{name} has no arm {missing[0]!r}")
+    return [(paths[arm], arm) for arm in chosen.split(",")] if chosen else arms
 
 
 def main(argv: list[str]) -> None:
     formatter = argparse.RawDescriptionHelpFormatter
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=formatter)
-    parser.add_argument("names", nargs="*", metavar="NAME", default=["sweeps", *_STEPS, "decode"])
-    parser.add_argument("--rounds", type=int, default=11, help="timings of each job (default 11)")
-    parser.add_argument("--device", default="auto")
-    parser.add_argument("--compile", default="true", choices=["true", "false"], type=str.lower)
+    add = parser.add_argument
+    add("names", nargs="*", metavar="NAME", default=["sweeps", *_STEPS, "decode", "heads"])
+    add("--arms", help="only these, baseline first, in tables of training steps: A,B")
+    add("--rounds", type=int, default=11, help="timings of each job (default 11)")
+    add("--device", default="auto")
+    add("--dtype", default="auto", choices=["auto", "float32", "bfloat16"])
+    add("--compile", default="true", choices=["true", "false", "blocks"], type=str.lower)
     args = parser.parse_args(argv)
     if args.rounds < 1:
         raise ValueError(f"--rounds must be at least 1, not {args.rounds}")
-    steps = {name: _arms(name) for name in args.names if name not in ("sweeps", "decode")}
+    tables = {
+        name: _TABLES.get(name) or partial(_steps, _arms(name, args.arms)) for name in args.names
+    }
     device = choose_device(args.device)
     why_not = why_not_compile(load_config(overrides=dict(compile=args.compile)), device, 0)
-    settings = device, args.rounds, [False] if why_not else [False, True]
-    print(f"torch {torch.__version__} on {device}, {torch.get_num_threads()} CPU threads", end="")
+    how: bool | str = "blocks" if args.compile == "blocks" else True
+    bench = _Bench(device, args.dtype, args.rounds, [False] if why_not else [False, how])
+    card = torch.cuda.get_device_name(device) if device.type == "cuda" else device
+    print(f"torch {torch.__version__} on {card}, {torch.get_num_threads()} CPU threads", end="")
     print(f", uncompiled only ({why_not})" if why_not else "")
 
     # Many models share one forward(). Past this limit torch would quietly stop compiling them.
-    with torch._dynamo.config.patch(recompile_limit=256):
-        for name in args.names:
-            if name == "sweeps":
-                title = "Sweeps of 1,024 tokens: how many times faster than gather and index_add"
-                header = "Forward | Forward and backward | ms, ours / gathers | Peak MB"
-                _table(title, f"Sweep | Compiled | {header}", _sweep_rows(*settings))
-            elif name == "decode":
-                title = "One token through one layer, against an MLP with as many weights"
-                header = (
-                    "Layer | Compiled | Weights | Multiplications a weight | Time | Against MLP"
-                )
-                _table(title, header, _decode_rows(*settings))
-            else:
-                header = "Arm | Compiled | Step | Against the first arm"
-                _table(f"Training steps: {name}", header, _step_rows(steps[name], *settings))
+    torch.compiler.config.recompile_limit = 256
+    for name, rows in tables.items():
+        title = rows.__doc__ if name in _TABLES else f"Training steps: {name}"
+        print(f"\n{title}\n\n{format_table(list(rows(bench)))}")
 
 
 if __name__ == "__main__":

@@ -51,7 +51,7 @@ class Config:
     eval_tokens: int = 250_000  # evaluation covers a split up to this many tokens; 0: all
     device: str = "auto"  # cuda, else mps, else cpu
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    compile: bool | Literal["auto"] = "auto"  # on CUDA, and for long runs on a CPU
+    compile: bool | Literal["auto", "blocks"] = "auto"  # on CUDA, and for long runs on a CPU
     plot: bool = True  # draw loss.png
     model_args: dict[str, Any] = field(default_factory=dict)  # every other key: for GPTConfig
     text_field: str = "text"  # the field of a JSON Lines row that holds its text
@@ -62,6 +62,7 @@ class Config:
     wandb_log: bool = False  # also log to Weights & Biases
     wandb_project: str = "nanopoly"
     wandb_run_name: str = ""  # by default the name of out_dir
+    ffn_file: str | list[str] = ""  # the code of a checkpoint's own layer, to fine-tune it
 
     def __post_init__(self) -> None:
         for key in ("dataset", "data_dir", "out_dir", "init_from", "tokenizer_from"):
@@ -84,6 +85,8 @@ STUDY_KEYS: dict[str, Any] = {
     "arms": dict,
     "seeds": list,
     "learning_rates": list,
+    "tune": dict,
+    "tuning_seed": int,
     "unit": Literal["nats", "bpc", "bpb"],
     "target_loss": float,
 }
@@ -126,6 +129,8 @@ def load_config(
     for key, limit in _LIMITS.items():
         if isinstance(value := settings.get(key), int | float) and value > limit:
             raise ValueError(f"{key} must be at most {limit:,}, not {value:,}")
+    if (size := _largest_size([settings.get("ffn"), settings.get("levels")])) > 10**6:
+        raise ValueError(f"sizes in ffn and levels must be at most 1,000,000, not {size:,}")
     config = Config(
         **{key: value for key, value in settings.items() if key in training_keys},
         model_args={key: value for key, value in settings.items() if key not in training_keys},
@@ -140,6 +145,14 @@ def load_config(
         )
     _warn_of_idle_keys(config)
     return config
+
+
+def _largest_size(value: Any) -> int:
+    if isinstance(value, dict):
+        value = [value.get(key) for key in ("hidden", "multiplier", "run", "rise")]
+    if isinstance(value, list):
+        return max(map(_largest_size, value), default=0)
+    return value if isinstance(value, int) else 0
 
 
 def _explain_unknown(unknown: list[str], keys: list[str]) -> str:
@@ -186,6 +199,8 @@ def _overlay(earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
     old = earlier.get("model", Config.model)
     if later.get("model", old) != old:
         dropped = {"ffn", *(_model_keys(old).keys() - _model_keys(later["model"]).keys())}
+        if lost := [key for key in earlier if key in dropped and key not in later]:
+            warn(f"model={later['model']!r} drops the config's {', '.join(lost)}")
         earlier = {key: value for key, value in earlier.items() if key not in dropped}
     return earlier | later
 
@@ -207,7 +222,7 @@ def read_config_file(path: str | Path, _children: tuple[Path, ...] = ()) -> dict
     except Exception as error:  # it is the user's own code, so anything can go wrong in it
         raise ValueError(f"cannot run {path}: {type(error).__name__}: {error}") from error
     if callable(names.get("ffn")):
-        raise ValueError("ffn names a kind; add your class to FFNS in the model file, and name it")
+        raise ValueError("ffn takes a name, so write your class as in 'mine.py:MyLayer'")
     settings = {
         name: convert(name, value, STUDY_KEYS[name]) if name in STUDY_KEYS else value
         for name, value in names.items()
@@ -240,7 +255,7 @@ def model_file(name: str) -> ModuleType:
     models = sorted(path.stem.removeprefix("model_") for path in _HERE.glob("model_*.py"))
     if name not in models:
         raise ValueError(f"unknown model {name!r}; choose from {', '.join(models)}")
-    return importlib.import_module(f"model_{name}")
+    return importlib.import_module(f"{__package__ or ''}.model_{name}".lstrip("."))
 
 
 def _training_keys() -> dict[str, Any]:

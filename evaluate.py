@@ -17,7 +17,7 @@ from torch.nn import functional as F
 
 from checkpoint import load_checkpoint, load_model
 from configurator import run_command, warn
-from hardware import choose_device
+from hardware import choose_device, mean_over_processes, rank_and_world
 from recipes import read_input
 from tokenizer import END_OF_TEXT, Tokenizer
 
@@ -59,12 +59,24 @@ def score(
     block_size: int,
     tokenizer: Tokenizer,
     batch_tokens: int | None = None,
+    shared: bool = False,
 ) -> dict[str, float]:
-    """Nats per token, bits per character and bits per byte. The last two suit any tokenizer."""
-    losses = token_losses(model, tokens, block_size, batch_tokens)
-    bits = float(losses.sum()) / math.log(2)
+    """Nats per token, bits per character and bits per byte. The last two suit any tokenizer.
+
+    If it is `shared`, each of torchrun's processes takes some of the windows.
+    """
+    rank, world = rank_and_world() if shared else (0, 1)
+    size = math.ceil((len(tokens) - 1) / block_size / world) * block_size
+    mine = tokens[rank * size : (rank + 1) * size + 1]
+    nats = (
+        float(token_losses(model, mine, block_size, batch_tokens).sum()) if mine[1:].size else 0.0
+    )
+    if world > 1:
+        total = torch.tensor(nats, dtype=torch.float64, device=next(model.parameters()).device)
+        nats = world * mean_over_processes(total).item()
+    bits = nats / math.log(2)
     characters, n_bytes = (max(size, 1) for size in tokenizer.measure(tokens[1:]))
-    return {"loss": float(losses.mean()), "bpc": bits / characters, "bpb": bits / n_bytes}
+    return {"loss": nats / (len(tokens) - 1), "bpc": bits / characters, "bpb": bits / n_bytes}
 
 
 def _readable(chunks: Iterable[str], tokenizer: Tokenizer) -> Iterator[str]:
@@ -90,10 +102,12 @@ def main(argv: list[str]) -> None:
     add("--encoding", default="utf-8-sig")
     add("--text_field", default="text", help="the field of a JSON Lines row that holds its text")
     add("--line_documents", action="store_true", help="each line is a document")
+    add("--ffn_file", action="append", default=[], help="the code of the model's own layer, if any")
     add("--device", default="auto")
     args = parser.parse_args(argv)
 
-    model, tokenizer = load_model(load_checkpoint(args.out_dir), choose_device(args.device))
+    saved, device = load_checkpoint(args.out_dir), choose_device(args.device)
+    model, tokenizer = load_model(saved, device, args.ffn_file)
     paths = [Path(os.path.expanduser(path)) for path in args.input]
     text = read_input(paths, args.encoding, args.text_field, args.line_documents)
     tokens = tokenizer.encode("".join(_readable(text, tokenizer)))

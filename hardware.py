@@ -1,15 +1,18 @@
-"""Choose the device, the precision and whether to compile, and say what was chosen."""
+"""The machine under a run: its device, precision and compiler, its processes, and its signals."""
 
 import importlib.util
 import os
 import shutil
+import signal
 import sys
 import sysconfig
-from collections.abc import Iterator
-from contextlib import contextmanager
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
 
 from configurator import Config
 
@@ -56,12 +59,22 @@ def why_not_compile(config: Config, device: torch.device, n_parameters: int) -> 
     return None
 
 
+def compiled(network: torch.nn.Module, by_block: bool) -> Callable:
+    """Block by block, those of one shape share their code: a quicker start, but slower steps."""
+    if not by_block:
+        return torch.compile(network, dynamic=False)
+    for blocks in (m for m in network.modules() if isinstance(m, torch.nn.ModuleList)):
+        for block in blocks:
+            block.compile(dynamic=False)
+    return network
+
+
 def choose_dtype(name: str, device: torch.device, compiled: bool) -> torch.dtype:
     """By default bfloat16 only where the hardware multiplies it; elsewhere it is slower."""
     if name != "auto":
         return getattr(torch, name)
     if device.type == "cuda":
-        native = torch.cuda.is_bf16_supported(including_emulation=False)
+        native = torch.cuda.get_device_capability(device) >= (8, 0)
     else:  # on a CPU it takes AMX, and a compiler to fuse the casts
         native = device.type == "cpu" and compiled and torch.cpu._is_amx_tile_supported()
     return torch.bfloat16 if native else torch.float32
@@ -77,3 +90,75 @@ def repeatable(device: torch.device) -> Iterator[None]:
         yield
     finally:
         torch.set_deterministic_debug_mode(before)
+
+
+@contextmanager
+def tf32(device: torch.device) -> Iterator[None]:
+    """Let a GPU's float32 matrix multiplies keep only 10 bits of each factor's mantissa."""
+    with ExitStack() as restore:
+        if device.type == "cuda":
+            matmul = torch.backends.cuda.matmul
+            restore.callback(setattr, matmul, "allow_tf32", matmul.allow_tf32)
+            matmul.allow_tf32 = True
+        yield
+
+
+# ---- Processes and signals ----
+
+
+@contextmanager
+def processes(device_name: str) -> Iterator[None]:
+    """Join the other processes, if torchrun started this one. Only the first of them prints."""
+    with ExitStack() as stack:
+        if "RANK" in os.environ:
+            device = choose_device(device_name)
+            if device.type == "cuda":
+                torch.cuda.set_device(device)
+            dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+            stack.callback(dist.destroy_process_group)
+            if dist.get_rank():
+                stack.enter_context(redirect_stdout(stack.enter_context(open(os.devnull, "w"))))
+        yield
+
+
+def rank_and_world() -> tuple[int, int]:
+    return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+
+
+def mean_over_processes(values: torch.Tensor) -> torch.Tensor:
+    if dist.is_initialized():
+        dist.all_reduce(values)
+    return values / rank_and_world()[1]
+
+
+@contextmanager
+def first_process_first() -> Iterator[bool]:
+    """The others wait until the first has left this block. Yields whether this is the first."""
+    rank, world = rank_and_world()
+    if rank:
+        dist.barrier()
+    yield rank == 0
+    if rank == 0 and world > 1:
+        dist.barrier()
+
+
+@contextmanager
+def deferred_signals() -> Iterator[list[int]]:
+    """Note Ctrl-C, SIGTERM and a closed terminal, so that the loop can end its step and save.
+
+    Only a second Ctrl-C stops at once: a scheduler's SIGTERM reaches torchrun's workers twice.
+    """
+    received: list[int] = []
+
+    def note(number: int, frame: object) -> None:
+        if number == signal.SIGINT and number in received:
+            raise KeyboardInterrupt
+        received.append(number)
+
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup
+        numbers.append(signal.SIGHUP)
+    with ExitStack() as restore:
+        for number in numbers if threading.current_thread() is threading.main_thread() else []:
+            restore.callback(signal.signal, number, signal.signal(number, note))
+        yield received

@@ -15,21 +15,21 @@ import torch
 from tqdm import tqdm
 
 from checkpoint import load_checkpoint, load_json, load_model, save_json
-from configurator import run_command
+from configurator import Config, run_command
 from evaluate import capped
 from hardware import choose_device
 from lab.probes import PROBES, Subject
 from lab.tables import format_table
-from prepare import load_dataset
+from prepare import dataset_for
+from tokenizer import Tokenizer
 
 
 def _open_run(folder: str, options: argparse.Namespace) -> Subject:
     checkpoint = load_checkpoint(folder)
     config, stored = checkpoint["config"], checkpoint["data"]
     try:
-        data = load_dataset(
-            options.dataset or stored["folder"], config["data_dir"], config["encoding"]
-        )
+        settings = Config(**config | {"dataset": options.dataset or stored["folder"]})
+        data = dataset_for(settings, Tokenizer.from_dict(checkpoint["tokenizer"]))
     except ValueError as error:
         raise ValueError(f"{error}\nSay where the data of {folder} is with --dataset") from error
     if data.fingerprint != stored["fingerprint"]:
@@ -37,7 +37,7 @@ def _open_run(folder: str, options: argparse.Namespace) -> Subject:
     if options.split not in data.splits:
         raise ValueError(f"the dataset of {folder} has no {options.split} split")
     cap = config["eval_tokens"] if options.eval_tokens is None else options.eval_tokens
-    model, _ = load_model(checkpoint, options.device)
+    model, _ = load_model(checkpoint, options.device, options.ffn_file)
     return Subject(
         checkpoint, model.requires_grad_(False), data, capped(data.splits[options.split], cap)
     )
@@ -79,6 +79,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     add("--drop", type=float, default=0.2, help="for noise (default: 0.2)")
     add("--save", metavar="FILE.json", help="also keep the table in this file")
     add("--seed", type=int, default=1)
+    add("--ffn_file", action="append", default=[], help="the code of the model's own layer, if any")
     add("--device", default="auto")
     options = parser.parse_intermixed_args(argv)
     if not all(1 <= bits <= 16 for bits in options.bits):

@@ -142,6 +142,7 @@ def main(argv: list[str]) -> None:
     add("--top_k", type=int, default=0, help="draw from the k likeliest tokens (default: all)")
     add("--top_p", type=float, default=1.0, help="or from the fewest that have this chance in all")
     add("--seed", type=int, default=1)
+    add("--ffn_file", action="append", default=[], help="the code of the model's own layer, if any")
     add("--device", default="auto")
     args = parser.parse_args(argv)
     for flag in ("max_new_tokens", "num_samples", "temperature", "top_k"):
@@ -150,7 +151,8 @@ def main(argv: list[str]) -> None:
     if not 0 <= args.top_p <= 1:
         raise ValueError(f"--top_p must be from 0 to 1, not {args.top_p}")
 
-    model, tokenizer = load_model(load_checkpoint(args.out_dir), choose_device(args.device))
+    saved, device = load_checkpoint(args.out_dir), choose_device(args.device)
+    model, tokenizer = load_model(saved, device, args.ffn_file)
     # Under an ASCII locale, Python hands over a flag's other bytes still escaped.
     start, *stop = (
         text.encode(errors="surrogateescape").decode(errors="replace")

@@ -4,33 +4,32 @@
     python study.py config/shapes.py --arms=mlp,cube --seeds=1,2 --max_iters=500 --solo
 
 Run it again at any time: finished runs are kept and broken ones resume, as long as their settings,
-data and model file are the same. It leaves study.md, study.png and study.json in --out_dir.
+data and code are the same. It leaves study.md, study.png and study.json in --out_dir.
 
-Study keys (the first five can also be set in the config):
+Study keys (all but the last three can also be set in the config):
     --arms=A,B              which arms, baseline first (default: all)
     --seeds=1,2,3
-    --learning_rates=A,B    train every arm at each rate, and compare each at its own best
+    --tune="{'learning_rate': [1e-3, 2e-3, 4e-3], 'ffn.rescale': [0.5, 1, 2]}"
+                            pick each arm's best of these, key by key, on a seed of its own
+    --tuning_seed=0         that seed
+    --learning_rates=A,B    train every arm at each rate and seed, and compare each at its best
     --unit=nats|bpc|bpb     per token, or bits per character or per byte
     --target_loss=LOSS      count the tokens and seconds that it takes to get there
     --jobs=N                runs side by side (default: one for each core, or each GPU)
     --solo                  one run at a time, so that the times count
+    --commands              train nothing, and print a shell command for each run still to do
 """
 
 import itertools
-import json
-import os
-import signal
-import subprocess
 import sys
-import time
 import zlib
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-import torch
-from filelock import FileLock
 from torch import nn
 
 import checkpoint as ckpt
@@ -44,10 +43,12 @@ from configurator import (
     run_command,
 )
 from evaluate import capped
-from hardware import choose_device, why_not_compile
+from lab import guests
+from lab.jobs import Job, print_commands, run_all
 from lab.plots import plot_study
-from lab.report import format_study
-from prepare import load_dataset
+from lab.report import best_value, format_study, loss_key
+
+_MOST_WIDENINGS = 4  # of a list of learning rates whose best is at an end
 
 
 def multiplications_per_token(model: nn.Module) -> int:
@@ -60,73 +61,78 @@ def multiplications_per_token(model: nn.Module) -> int:
     )
 
 
-@dataclass
-class _Job:
-    config: Config
-    facts: dict[str, Any]  # what is known of the run before it starts
-    process: subprocess.Popen | None = None
-    started: float | None = None  # less the time of earlier sittings; None if that is unknown
+class _Planner:
+    """Makes a study's jobs. Each arm is built here, so a mistake shows before any training."""
 
-    @property
-    def folder(self) -> Path:
-        return Path(self.config.out_dir)
+    def __init__(self, path: str, arms: list[str | None], flags: dict[str, Any]) -> None:
+        self.out_dir = Path(load_config(path, None, flags).out_dir)
+        self.configs = {
+            Path(path).stem if arm is None else arm: load_config(path, arm, flags) for arm in arms
+        }
+        self.described: dict[str, tuple[ckpt.Start, dict[str, Any]]] = {}
+        self.facts = [self.job(arm, c, 0, "").facts for arm, c in self.configs.items()]
+        if len({arm["scored_text"] for arm in self.facts}) > 1:
+            raise ValueError(
+                "the arms would be scored on different text; give them one validation text, "
+                "and --eval_tokens=0 if their tokenizers differ"
+            )
+        for arm, config in self.configs.items():
+            if (twin := next(name for name, c in self.configs.items() if _alike(c, config))) != arm:
+                print(f"note: arms {twin} and {arm} have the same settings", file=sys.stderr)
 
-    def result(self) -> dict[str, Any] | None:
-        """The folder's result.json, if it is from this very run."""
-        if not (self.folder / "result.json").exists():
-            return None
-        result = ckpt.load_json(self.folder / "result.json")
-        return result if result["identity"] == self.facts["identity"] else None
+    def job(self, arm: str, config: Config, seed: int, label: str) -> Job:
+        if (model := repr(replace(config, learning_rate=1))) not in self.described:
+            self.described[model] = _describe(config)
+        start, facts = self.described[model]
+        own: dict[str, Any] = dict(seed=seed, learning_rate=config.learning_rate)
+        identity = replace(start, config=replace(start.config, **own)).identity
+        folder = self.out_dir / _folder_name(arm, f"{label}-seed{seed}")
+        run = replace(config, out_dir=str(folder), **own)
+        return Job(run, dict(arm=arm, **own, identity=identity) | facts)
 
-    def can_resume(self) -> bool:
-        try:
-            saved = ckpt.load_checkpoint(self.folder / "ckpt.pt")
-        except ValueError:  # missing or damaged; train.py sets aside whatever is there
-            return False
-        return saved["progress"]["identity"] == self.facts["identity"]
+    def tune(self, key: str, values: list, seed: int, unit: str, run: Callable) -> dict[str, list]:
+        """Give each arm its best of `values`. Returns each arm's (value, loss) pairs."""
+        tried: dict[str, list] = {arm: [] for arm in self.configs}
+        wanted = [(arm, value) for arm in self.configs for value in values]
+        for _ in range(1 + _MOST_WIDENINGS):
+            jobs = [
+                self.job(arm, _with(self.configs[arm], key, value), seed, _label(key, value))
+                for arm, value in wanted
+            ]
+            run(jobs)
+            _require_no_crash(jobs)
+            for (arm, value), record in zip(wanted, map(Job.record, jobs)):
+                finished = record["status"] == "finished"
+                tried[arm].append([value, record["best"][loss_key(unit)] if finished else None])
+            wanted = [(arm, rate) for arm in tried for rate in _next_rate(key, tried[arm])]
+            if not wanted:
+                break
+        for arm, pairs in tried.items():
+            self.configs[arm] = _with(self.configs[arm], key, best_value(pairs))
+        return tried
 
-    def timing(self) -> dict[str, Any]:
-        unknown = dict(identity=self.facts["identity"], solo=False, process_seconds=None)
-        path = self.folder / "timing.json"
-        timing = ckpt.load_json(path) if path.exists() else unknown
-        return timing if timing["identity"] == self.facts["identity"] else unknown
 
-    def record(self) -> dict[str, Any]:
-        failed = dict(status="failed", step=0, best={}, history=[])
-        return self.facts | (self.result() or failed) | self.timing()
+def _next_rate(key: str, pairs: list[list]) -> list[float]:
+    """If the best rate is at an end of those tried, the next one out, at the same spacing."""
+    if key != "learning_rate" or len(pairs) < 2:
+        return []
+    rates, best = sorted(rate for rate, _ in pairs), best_value(sorted(pairs))
+    inner = {rates[0]: rates[1], rates[-1]: rates[-2]}
+    return [float(f"{best * best / inner[best]:.6g}")] if best in inner else []
 
 
-def _plan(
-    path: str, arms: list[str | None], seeds: list[int], rates: list[float], flags: dict[str, Any]
-) -> list[_Job]:
-    """Every run of the study. Each arm is built here, so a mistake shows before any training."""
-    out_dir, jobs = Path(load_config(path, None, flags).out_dir), []
-    configs = {
-        Path(path).stem if arm is None else arm: load_config(path, arm, flags) for arm in arms
-    }
-    facts = {arm: _describe(config) for arm, config in configs.items()}
-    if len({arm["scored_text"] for arm in facts.values()}) > 1:
-        raise ValueError(
-            "the arms would be scored on different text; give them one validation text, "
-            "and --eval_tokens=0 if their tokenizers differ"
-        )
-    # If one arm is worth compiling, all are compiled, or their times could not be compared.
-    compile_all = any(
-        not why_not_compile(config, choose_device(config.device), facts[arm]["parameters"])
-        for arm, config in configs.items()
-    )
-    for arm, config in configs.items():
-        if compile_all and config.compile == "auto":
-            config.compile = True
-        if (twin := next(name for name in configs if _alike(configs[name], config))) != arm:
-            print(f"note: arms {twin} and {arm} have the same settings", file=sys.stderr)
-        for rate, seed in itertools.product(rates or [config.learning_rate], seeds):
-            name = _folder_name(arm, (f"-lr{rate}" if rates else "") + f"-seed{seed}")
-            run = replace(config, seed=seed, learning_rate=rate, out_dir=str(out_dir / name))
-            identity = ckpt.run_identity(run, facts[arm]["data"])
-            own = dict(arm=arm, seed=seed, learning_rate=rate, identity=identity)
-            jobs.append(_Job(run, own | facts[arm]))
-    return jobs
+def _with(config: Config, key: str, value: Any) -> Config:
+    """With one key changed. ffn.NAME is an option of every feed-forward layer."""
+    settings = vars(config) | config.model_args
+    del settings["model_args"]
+    if key.startswith("ffn."):
+        key, value = "ffn", guests.with_option(config, key.removeprefix("ffn."), value)
+    return load_config(overrides=settings | {key: value})
+
+
+def _label(key: str, value: Any) -> str:
+    text = quote(f"{key}={value}", safe="=")
+    return "-" + (text if len(text) <= 60 else f"{text[:50]}-{zlib.crc32(text.encode()):08x}")
 
 
 def _folder_name(arm: str, ending: str) -> str:
@@ -136,12 +142,13 @@ def _folder_name(arm: str, ending: str) -> str:
     return f"{quote(arm[:8], safe='')}-{zlib.crc32(arm.encode()):08x}{ending}"
 
 
-def _describe(config: Config) -> dict[str, Any]:
-    data = load_dataset(config.dataset, config.data_dir, config.encoding)
-    data.require_block(config.block_size)
+def _describe(config: Config) -> tuple[ckpt.Start, dict[str, Any]]:
+    start = replace(ckpt.starting_point(config), saved=None)
+    config, data = start.config, start.data
     model = ckpt.build_model(config, len(data.tokenizer.tokens))
+    guests.refuse_reading_ahead(model)
     scored = data.tokenizer.decode(capped(data.splits["val"], config.eval_tokens))
-    return dict(
+    return start, dict(
         data=data.fingerprint,
         scored_text=zlib.crc32(scored.encode()),
         parameters=sum(p.numel() for p in model.parameters()),
@@ -155,69 +162,12 @@ def _alike(a: Config, b: Config) -> bool:
     return replace(a, out_dir=b.out_dir, seed=b.seed) == b
 
 
-def _start(job: _Job, slot: int, n_slots: int) -> None:
-    resume = job.can_resume()
-    timing = job.timing()
-    solo = n_slots == 1 and (timing["solo"] or not resume)
-    # The time is unknown until _stop writes it, and stays so if the study is killed before that.
-    ckpt.save_json(job.folder / "timing.json", timing | dict(solo=solo, process_seconds=None))
-    if not resume:
-        job.started = time.perf_counter()
-    elif timing["process_seconds"]:
-        job.started = time.perf_counter() - timing["process_seconds"]
-
-    # train.py gets every setting as a flag, so editing the config cannot change a waiting run.
-    settings = asdict(replace(job.config, init_from="resume" if resume else "scratch", plot=False))
-    settings |= settings.pop("model_args")
-    if choose_device(job.config.device).type == "cuda" and ":" not in job.config.device:
-        settings["device"] = f"cuda:{slot % torch.cuda.device_count()}"
-    flags = [f"--{k}={v if isinstance(v, str) else json.dumps(v)}" for k, v in settings.items()]
-    threads = max(torch.get_num_threads() // n_slots, 1)
-    print(f"{'resuming' if resume else 'training'} {job.folder}", file=sys.stderr)
-    with open(job.folder / "log.txt", "ab") as log:
-        job.process = subprocess.Popen(
-            [sys.executable, Path(__file__).with_name("train.py"), *flags],
-            env=os.environ | {"OMP_NUM_THREADS": str(threads), "MKL_NUM_THREADS": str(threads)},
-            stdout=log,
-            stderr=log,
+def _require_no_crash(jobs: list[Job]) -> None:
+    if failed := [job for job in jobs if not job.result()]:
+        raise ValueError(
+            f"{len(failed)} runs crashed, or their data or model file changed under them; "
+            f"see {failed[0].folder / 'log.txt'}"
         )
-
-
-def _stop(job: _Job) -> None:
-    """Wait for the run to end. If it is still going, it saves and ends at SIGTERM."""
-    assert job.process is not None
-    job.process.terminate()
-    job.process.wait()
-    if job.started is not None:
-        seconds = time.perf_counter() - job.started
-        ckpt.save_json(job.folder / "timing.json", job.timing() | dict(process_seconds=seconds))
-
-
-def _run_all(jobs: list[_Job], most_at_once: int) -> None:
-    print("checking the run folders, and waiting for any that is in use", file=sys.stderr)
-    for job in jobs:
-        job.folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(job.folder / ".lock"):  # a killed study's run can outlive it: wait for it
-            pass
-    # Seed by seed, so that the arms of a pair meet the machine in the same mood.
-    waiting = sorted((job for job in jobs if not job.result()), key=lambda job: job.config.seed)
-    print(f"{len(jobs) - len(waiting)} of {len(jobs)} runs are done already", file=sys.stderr)
-    n_slots, running = min(most_at_once, len(waiting)), dict[int, _Job]()
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler)  # the same as Ctrl-C
-    try:
-        while waiting or running:
-            for slot in range(n_slots):
-                if slot not in running and waiting:
-                    _start(waiting[0], slot, n_slots)
-                    running[slot] = waiting.pop(0)
-            time.sleep(0.05)
-            for slot, job in list(running.items()):
-                if job.process and job.process.poll() is not None:
-                    _stop(running.pop(slot))
-    finally:
-        for job in running.values():
-            _stop(job)
-        signal.signal(signal.SIGTERM, before)
 
 
 def _numbers(key: str, value: Any, kind: type) -> list:
@@ -247,6 +197,7 @@ def main(argv: list[str]) -> None:
             flags[several] = flags.pop(one)
     if "learning_rate" in flags:  # later wins: one rate on the command line ends the file's sweep
         file.pop("learning_rates", None)
+    file["tune"] = {key: values for key, values in file.get("tune", {}).items() if key not in flags}
     if "unit" in flags and flags["unit"] != file.get("unit", "nats"):
         file.pop("target_loss", None)  # it is in the file's unit
     arms = _chosen_arms(flags.pop("arms", None), file.get("arms", {}))
@@ -260,28 +211,73 @@ def main(argv: list[str]) -> None:
     most_at_once = convert("jobs", flags.pop("jobs", None), int | None)
     if most_at_once is not None and most_at_once < 1:
         raise ValueError("jobs must be above 0")
+    only_print = convert("commands", flags.pop("commands", False), bool)
+    tune = convert("tune", asked["tune"], dict)
+    tuning_seed = convert("tuning_seed", asked["tuning_seed"] or 0, int)
+    _check_tuning(tune, tuning_seed, seeds, rates)
+    if flags.get("init_from") == "resume":  # a study always does
+        del flags["init_from"]
 
-    jobs = _plan(path, arms, seeds, rates, flags)
-    if len({job.facts["data"] for job in jobs}) > 1 and unit == "nats":
-        print("the arms' tokens differ, so losses are in bits per byte", file=sys.stderr)
-        unit, target = "bpb", None
-    if most_at_once is None:
-        room = {"cuda": torch.cuda.device_count(), "mps": 1, "cpu": torch.get_num_threads()}
-        most_at_once = room[choose_device(jobs[0].config.device).type]
-    _run_all(jobs, 1 if solo else most_at_once)
+    def run(jobs: list[Job]) -> None:
+        if not only_print:
+            run_all(jobs, 1 if solo else most_at_once)
+        elif to_do := [job for job in jobs if not job.result()]:
+            with redirect_stdout(output):
+                print_commands(to_do)
+            print(f"{len(to_do)} commands; once they have run, ask again", file=sys.stderr)
+            sys.exit(0)
 
-    runs, out_dir = [job.record() for job in jobs], jobs[0].folder.parent
-    study = dict(name=Path(path).stem, command=argv, unit=unit, target_loss=target, runs=runs)
+    output, name = sys.stdout, Path(path).stem
+    with redirect_stdout(sys.stderr if only_print else output):
+        plan = _Planner(path, arms, flags)
+        for key, values in tune.items():  # a mistake in a later key must show now
+            for (arm, config), value in itertools.product(plan.configs.items(), values):
+                plan.job(arm, _with(config, key, value), tuning_seed, "")
+        if len({facts["data"] for facts in plan.facts}) > 1 and unit == "nats":
+            print("the arms' tokens differ, so losses are in bits per byte", file=sys.stderr)
+            unit, target = "bpb", None
+        with ckpt.locked(plan.out_dir, "study"):
+            stored = plan.out_dir / "study.json"
+            if stored.exists() and (other := ckpt.load_json(stored, "name")["name"]) != name:
+                raise ValueError(
+                    f"{plan.out_dir} holds the study {other!r}; give another --out_dir"
+                )
+            tuning = {key: plan.tune(key, tune[key], tuning_seed, unit, run) for key in tune}
+            jobs = [
+                plan.job(arm, replace(config, learning_rate=rate), seed, f"-lr{rate}" * bool(rates))
+                for arm, config in plan.configs.items()
+                for rate, seed in itertools.product(rates or [config.learning_rate], seeds)
+            ]
+            run(jobs)
+            if only_print:
+                print("every run is done; for the table, leave out --commands")
+                return
+            study: dict[str, Any] = dict(name=name, command=argv, unit=unit, target_loss=target)
+            study |= dict(tuning=tuning, tuning_seed=tuning_seed) if tuning else {}
+            _report(study | dict(runs=[job.record() for job in jobs]), plan.out_dir)
+    _require_no_crash(jobs)
+
+
+def _check_tuning(tune: dict[str, Any], seed: int, seeds: list[int], rates: list[float]) -> None:
+    for key, values in tune.items():
+        if not isinstance(values, list) or not values or key in ("seed", "out_dir"):
+            raise ValueError(
+                f"tune needs a key of the run and a list of values, not {key}={values}"
+            )
+        if len({repr(value) for value in values}) < len(values):
+            raise ValueError(f"tune lists a value of {key} twice")
+    if tune and seed in seeds:
+        raise ValueError(f"seed {seed} does the tuning, so it cannot also judge; see --tuning_seed")
+    if rates and "learning_rate" in tune:
+        raise ValueError("give learning_rates, or a learning_rate in tune, but not both")
+
+
+def _report(study: dict[str, Any], out_dir: Path) -> None:
     ckpt.save_json(out_dir / "study.json", study)
     (out_dir / "study.md").write_text(format_study(study), encoding="utf-8")
     plot_study(study, out_dir / "study.png")
     print(format_study(study))
     print(f"saved study.md, study.png and study.json in {out_dir}")
-    if failed := [job for job, run in zip(jobs, runs) if run["status"] == "failed"]:
-        raise ValueError(
-            f"{len(failed)} runs crashed, or their data or model file changed under them; "
-            f"see {failed[0].folder / 'log.txt'}"
-        )
 
 
 if __name__ == "__main__":

@@ -240,7 +240,8 @@ def _ablate(subject: Subject, options: Namespace) -> _Rows:
         yield f"FFN off in block {', '.join(map(str, group))}", f"{rise:+.4f}"
     swept = [ffn for ffn in ffns.values() if getattr(ffn, "sweeps", 1) > 1]
     for s in range(max((ffn.sweeps for ffn in swept), default=0)):
-        off = {ffn.proj_out: _zeroing(slice(s * ffn.side, (s + 1) * ffn.side)) for ffn in swept}
+        inputs = {ffn: torch.arange(ffn.proj_out.in_features) for ffn in swept}  # head, sweep, line
+        off = {f.proj_out: _zeroing(at[at // f.side % f.sweeps == s]) for f, at in inputs.items()}
         yield f"sweep {s + 1} off", f"{subject.rise(inputs=off):+.4f}"
 
     blocks = {n: subject.model.blocks[n - 1] for n in ffns}
@@ -313,8 +314,8 @@ def _states(subject: Subject, options: Namespace) -> _Rows:
     specs = specs if isinstance(specs, list) else [specs] * len(subject.model.blocks)
     specs = [{"kind": spec} if isinstance(spec, str) else spec for spec in specs]
     changing = {n: ffn.states for n, ffn in ffns.items() if getattr(ffn, "n_states", 1) > 1}
-    shifting = [n for n in ffns if specs[n - 1]["kind"] in ("matrix", "local")]
-    queens = [ffn.states for n, ffn in ffns.items() if specs[n - 1]["kind"] == "queens"]
+    shifting = [n for n in ffns if type(ffns[n]).__name__ in ("Matrix", "Local")]
+    queens = [ffn.states for ffn in ffns.values() if type(ffn).__name__ == "Queens"]
     if not (changing or shifting or queens):
         raise ValueError("none of its layers changes with the step, or has offsets or queens")
 
@@ -334,7 +335,9 @@ def _states(subject: Subject, options: Namespace) -> _Rows:
             for n, spec in enumerate(specs, start=1)
         ]
         config = stored | {"model_args": stored["model_args"] | {"ffn": moved}}
-        model, _ = load_model(subject.checkpoint | {"config": config}, options.device)
+        model, _ = load_model(
+            subject.checkpoint | {"config": config}, options.device, options.ffn_file
+        )
         label = f"unseen shift ({x}, {y}) in block {', '.join(map(str, shifting))}"
         yield label, f"{subject.loss(model) - subject.baseline:+.4f}"
 

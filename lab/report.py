@@ -10,7 +10,7 @@ from statistics import mean
 from typing import Any
 
 from lab.tables import escape, format_table, plus_minus
-from paired import mean_and_margin
+from paired import mean_and_margin, seeds_needed
 
 __all__: list[str] = []  # a part of the commands; it offers no names of its own
 
@@ -87,6 +87,7 @@ def format_study(study: dict[str, Any]) -> str:
         f"Validation loss in {UNITS[unit]}, seeds {seeds}. The difference is of the best losses, "
         f"from {escape(arms[0].name)} at the same seed, with a 95% interval; below 0 is better.",
         format_table([_loss_row(arm, arms[0], unit) for arm in arms]),
+        *_unsettled(arms, unit),
         f"Costs, as means over the seeds. The target loss is {target:.4f}.",
         format_table([_cost_row(arm, unit, target) for arm in arms]),
     ]
@@ -95,10 +96,44 @@ def format_study(study: dict[str, Any]) -> str:
             "shared: the runs were side by side, so their times do not count. "
             "For times, run with --solo and a new --out_dir."
         )
+    if len({run.get("compiled") for run in study["runs"] if run["step"]}) > 1:
+        parts.append("Only some runs were compiled. For times that compare, set --compile.")
+    for key, tried in study.get("tuning", {}).items():
+        parts.append(f"Tuning {escape(key)}: best loss on seed {study['tuning_seed']} alone.")
+        parts.append(format_table(_tuning_rows(tried)))
     if len(study["runs"]) > sum(len(arm.runs) for arm in arms):  # there was a sweep
         rows = [_rate_row(_arms_by_rate(study)[arm.name], arm, unit) for arm in arms]
         parts += ["Mean best loss by rate. Above, each arm is at its own best.", format_table(rows)]
     return "\n\n".join(parts) + "\n"
+
+
+def _unsettled(arms: list[Arm], unit: str) -> list[str]:
+    needs = [
+        f"{escape(arm.name)} {f'about {n}' if n <= 1000 else 'over 1,000'}"
+        for arm in arms
+        if verdict(arm, arms[0], unit) == "within noise"
+        for n in [seeds_needed(arm.differences(arms[0], unit))]
+    ]
+    return [f"Seeds that would settle a gap of that size: {'; '.join(needs)}."] if needs else []
+
+
+def _tuning_rows(tried: dict[str, list[list]]) -> list[dict[str, str]]:
+    """From {arm: its (value, loss) pairs}. A run that diverged has no loss."""
+    values = list(dict.fromkeys(str(value) for pairs in tried.values() for value, _ in pairs))
+    if is_numeric := all(type(v) in (int, float) for pairs in tried.values() for v, _ in pairs):
+        values.sort(key=float)
+    rows = []
+    for arm, pairs in tried.items():
+        cells = {str(v): "diverged" if loss is None else f"{loss:.4f}" for v, loss in pairs}
+        best, own = str(best_value(pairs)), [value for value in values if value in cells]
+        at_an_end = is_numeric and best in (own[0], own[-1])
+        row = {"arm": arm} | {value: cells.get(value, "-") for value in values}
+        rows.append(row | {"chosen": best + ", an end of the range" * at_an_end})
+    return rows
+
+
+def best_value(pairs: list[list]) -> Any:
+    return min(pairs, key=lambda pair: math.inf if pair[1] is None else pair[1])[0]
 
 
 def _loss_row(arm: Arm, baseline: Arm, unit: str) -> dict[str, str]:

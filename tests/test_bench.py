@@ -8,20 +8,12 @@ import configurator
 
 def rows(capsys):
     lines = [line for line in capsys.readouterr().out.splitlines() if line.startswith("| ")]
-    return [line.strip("| ").split(" | ") for line in lines]
-
-
-@pytest.mark.parametrize("shape", ["open", "wrap", "square", "cube", "tetrahedron"])
-def test_both_sides_of_a_race_do_the_same_sums(shape):
-    torch.manual_seed(0)
-    layer, cells = bench._bare_sweep(shape, 5, torch.device("cpu"))
-    h = torch.randn(3, 5)
-    torch.testing.assert_close(layer(h), bench._gather_sweeps(h, layer.weight, cells))
+    return [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines if "---" not in line]
 
 
 def test_jobs_take_turns():
-    calls = []
-    times, first = bench._race([lambda: calls.append("a"), lambda: calls.append("b")], 3, calls=2)
+    calls, timer = [], bench._Bench(torch.device("cpu"), "auto", 3, [False])
+    times, first = timer.race([lambda: calls.append("a"), lambda: calls.append("b")], calls=2)
     assert "".join(calls) == "ab" + "aabb" * 4
     assert times.shape == (2, 3) and len(first) == 2
 
@@ -47,26 +39,51 @@ def test_every_named_arm_exists():
         assert len({(c.model, c.batch_size, c.block_size) for c in configs}) == 1
 
 
+@pytest.fixture
+def clock(monkeypatch):
+    """Time passes only when a Linear runs, by a millisecond for each of its weights."""
+    now = [0.0]
+
+    def tick(module, inputs):
+        now[0] += module.weight.numel() / 1e3 if isinstance(module, torch.nn.Linear) else 1e-12
+
+    monkeypatch.setattr(bench._Bench, "now", lambda self: now[0])
+    with torch.nn.modules.module.register_module_forward_pre_hook(tick):
+        yield
+
+
 def test_sweeps_are_reported(monkeypatch, capsys):
-    monkeypatch.setattr(bench, "_SWEEPS", [("wrap", 5)])
+    monkeypatch.setattr(bench, "_SWEEPS", [("shapes", "tetrahedron", dict(side=12))])
     bench.main(["sweeps", "--rounds=1", "--compile=false"])
-    header, row = rows(capsys)
-    assert len(row) == len(header) and row[:2] == ["wrap triangle, side 5", "no"]
+    _, (name, _, _, peaks) = rows(capsys)
+    formula, ours = map(float, peaks.split("/"))
+    assert name == "tetrahedron, side 12" and formula > 3 * ours > 0
 
 
-def test_any_config_can_be_timed(tmp_path, capsys):
+def test_each_arm_is_timed_against_the_first(tmp_path, capsys, clock):
     config = tmp_path / "mine.py"
-    arms = {"plain": {"ffn": "mlp"}, "cubed": {"ffn": "cube"}}
-    config.write_text(f"model = 'shapes'\nn_embd = 8\nbatch_size = 2\narms = {arms}")
-    bench.main([str(config), "--rounds=2", "--compile=false"])
-    _, plain, cubed = rows(capsys)
-    assert (plain[0], plain[-1], cubed[0]) == ("plain", "1.00x (1.00-1.00)", "cubed")
+    arms = {name: dict(ffn=dict(kind="mlp", hidden=n)) for name, n in dict(a=1, b=70, c=3).items()}
+    config.write_text(f"model = 'shapes'\nn_layer = 1\nn_embd = 8\nbatch_size = 2\narms = {arms}")
+    bench.main([str(config), "--rounds=2", "--compile=false", "--arms=a,b"])
+    rest = 4 * 8 * 8 + 8 * 105  # attention and the head
+    assert rows(capsys)[1:] == [
+        ["a", f"{rest + 16}.0 ms", "1.00x (1.00-1.00)"],
+        ["b", f"{rest + 16 * 70}.0 ms", "1.99x (1.99-1.99)"],
+    ]
+
+
+@pytest.mark.slow
+def test_a_layer_is_timed_against_the_mlp_at_both_widths(clock):
+    timer = bench._Bench(torch.device("cpu"), "auto", 1, [False])
+    (row,) = bench._against_the_mlp(timer, [("shapes", "mlp", dict(hidden=768), 0)])
+    assert [row["Width 384"][:5], row["Width 768"][:5]] == ["0.50x", "0.25x"]
 
 
 @pytest.mark.parametrize(
     "argv, message",
     [
-        (["sweeps", "triangles"], "choose from sweeps, tiny"),
+        (["sweeps", "triangles"], "choose from sweeps"),
+        (["tiny", "--arms=mlp,ball"], "no arm 'ball'"),
         (["absent.py"], "no config file"),
         (["--rounds=0"], "at least 1"),
     ],

@@ -3,13 +3,15 @@ import os
 import re
 import shutil
 import signal
+import subprocess
 import time
 from unittest import mock
 
 import matplotlib
 import numpy as np
 import pytest
-from commands import ROOT, metrics_in, posix_only, python, refusal, run, same_weights, start
+from commands import metrics_in, posix_only, refusal, run, same_weights, start
+from filelock import FileLock
 from matplotlib.figure import Figure
 
 import prepare
@@ -185,7 +187,7 @@ def launched(monkeypatch):
 
         poll = terminate = wait = lambda self: 0
 
-    monkeypatch.setattr(study.subprocess, "Popen", Inline)
+    monkeypatch.setattr(subprocess, "Popen", Inline)
     return commands
 
 
@@ -325,23 +327,101 @@ def test_a_killed_study_carries_on(config, tiny, tmp_path, request, capsys, with
     assert same_weights(tmp_path / "mlp-seed1", tmp_path / "whole")
 
 
-@pytest.mark.slow
-def test_add_your_own_ffn(tiny, tmp_path):
-    page = (ROOT / "docs/add_your_own_ffn.md").read_text(encoding="utf-8")
-    layer, entry, question = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
-    for path in ROOT.glob("*.py"):
-        shutil.copy(path, tmp_path)
-    for folder in ("config", "lab"):
-        shutil.copytree(ROOT / folder, tmp_path / folder)
-    (tmp_path / "squashed.py").write_text(question, encoding="utf-8")
-    model = tmp_path / "model_triplu.py"
-    above, line, below = re.split(r"(?m)(^FFNS.*\n)", model.read_text(encoding="utf-8"))
-    model.write_text(above + layer + line + entry.splitlines()[1] + below, encoding="utf-8")
+def test_tuning_has_a_seed_of_its_own_and_widens_the_rates(tiny, tmp_path, launched, capsys):
+    config = tmp_path / "tuned.py"
+    tune = {"learning_rate": [1e-4, 2e-4], "ffn.rescale": [1e-3, 1]}
+    config.write_text(f"tune = {tune}\nseeds = [1, 2]\narms = {dict(a=dict(ffn='mlp'))}")
+    flags = [
+        config,
+        *(flag for flag in tiny if "learning_rate" not in flag),
+        f"--out_dir={tmp_path}",
+    ]
+    run(study, *flags)
+    runs = [(c["seed"], float(c["learning_rate"]), "0.001" in c["ffn"]) for c in launched]
+    rates = [("0", 1e-4 * 2**n, False) for n in range(6)]  # each is better than the last
+    scales = [("0", 32e-4, True), ("0", 32e-4, False)]
+    assert runs[:8] == rates + scales and [run[:2] for run in runs[8:]] == [
+        ("1", 32e-4),
+        ("2", 32e-4),
+    ]
+    stored = load_json(tmp_path / "study.json")
+    best = min(stored["tuning"]["ffn.rescale"]["a"], key=lambda pair: pair[1])[0]
+    assert all(json.loads(c["ffn"])["rescale"] == best for c in launched[8:])
+    assert [run["seed"] for run in stored["runs"]] == [1, 2]
+    assert rows_of(capsys.readouterr().out, "a")[2][-1] == "0.0032, an end of the range"
+    assert "cannot also judge" in refusal(study, *flags, "--seeds=0,1")
+    assert "did you mean" in refusal(study, *flags, "--tune={'beta1': [0.5], 'betta2': [0.5]}")
+    assert len(launched) == 10
 
-    run(train, "quickstart.py", *tiny, "--arm=swiglu", f"--out_dir={tmp_path / 'unedited'}")
-    out = python("study.py", "squashed.py", *tiny, "--seeds=1", "--jobs=2", cwd=tmp_path)
-    assert re.fullmatch(r"[+-]0\.\d{4}", rows_of(out, "squashed")[0][3])
-    # The baseline trains as it did before the edit, yet the new model file makes it another run.
-    folders = tmp_path / "unedited", tmp_path / "out/squashed/swiglu-seed1"
-    assert same_weights(*folders)
-    assert len({json.loads((f / "result.json").read_text())["identity"] for f in folders}) == 2
+
+def test_a_gap_within_noise_says_how_many_seeds_would_settle_it():
+    gaps, rng = [-0.03, -0.01, 0.01], np.random.default_rng(0)
+    text = format_study(made_up({("base", 1): [2, 2, 2], ("new", 1): [2 + gap for gap in gaps]}))
+    n = int(re.search(r"gap of that size: new about (\d+)\.", text)[1])
+    studies = rng.normal(np.mean(gaps), np.std(gaps, ddof=1), (200, n))
+    assert 0.72 < np.mean([sum(mean_and_margin(one)) < 0 for one in studies]) < 0.9
+
+
+def test_several_comparisons_widen_an_interval():
+    values = np.arange(5.0)  # Student's t with 4 degrees has 99% within 4.604
+    assert mean_and_margin(values, 5)[1] == pytest.approx(4.604 * 0.5**0.5, rel=1e-3)
+
+
+def test_a_run_is_the_same_whichever_arms_are_listed(tiny, tmp_path, capsys):
+    config = tmp_path / "two.py"
+    config.write_text(
+        "seeds = [1]\narms = dict(short=dict(max_iters=3), long=dict(max_iters=10**6))"
+    )
+    flags = [config, *(f for f in tiny if "max_iters" not in f), f"--out_dir={tmp_path}"]
+    printed = []
+    for arms in ("short", "short,long"):
+        with pytest.raises(SystemExit):
+            run(study, *flags, f"--arms={arms}", "--commands")
+        printed.append(capsys.readouterr().out.splitlines())
+    assert len(printed[1]) == 2 and printed[0] == printed[1][:1]
+
+
+@pytest.mark.slow
+@posix_only
+def test_xargs_runs_the_commands_in_a_copied_folder(config, tiny, tmp_path, monkeypatch, capsys):
+    for name in ("here", "there"):
+        (tmp_path / name).mkdir()
+    monkeypatch.chdir(tmp_path / "here")
+    flags = [config, *tiny, "--arms=mlp,../a b", "--seeds=1", "--out_dir=it's $HOME"]
+    with pytest.raises(SystemExit):
+        run(study, *flags, "--commands", "--data_dir=data")
+    commands = capsys.readouterr().out
+    assert len(commands.splitlines()) == 2 and not list(tmp_path.rglob("*.pt"))
+    monkeypatch.chdir(tmp_path / "there")
+    xargs = "tr '\\n' '\\0' | OMP_NUM_THREADS=1 xargs -0 -n 1 -P 2 sh -c"
+    subprocess.run(xargs, shell=True, input=commands, text=True, check=True)
+    run(study, *flags, "--commands")
+    assert not capsys.readouterr().out
+    run(study, *flags)
+    out, err = capsys.readouterr()
+    assert "2 of 2 runs are done" in err and rows_of(out, "mlp")[1][2] == "shared"
+
+
+def test_a_second_study_in_one_folder_is_refused(config, tiny, tmp_path, launched):
+    flags = [*tiny, "--arms=mlp", "--seeds=1", f"--out_dir={tmp_path}"]
+    with FileLock(tmp_path / ".study.lock"):
+        assert "another study is using" in refusal(study, config, *flags)
+    run(study, config, *flags)
+    other = shutil.copy(config, tmp_path / "other.py")
+    assert "holds the study 'my question'" in refusal(study, other, *flags)
+    assert len(launched) == 1
+
+
+@pytest.mark.parametrize("damage", ["null", '{"format": 1, "identity": null}'])
+def test_a_damaged_result_is_named(config, tiny, tmp_path, launched, damage):
+    (tmp_path / "mlp-seed1").mkdir()
+    (tmp_path / "mlp-seed1/result.json").write_text(damage)
+    message = refusal(study, config, *tiny, f"--out_dir={tmp_path}")
+    assert "result.json is damaged" in message and "move it away" in message
+
+
+def test_a_study_can_fine_tune(config, tiny, trained, tmp_path, launched):
+    config.write_text("seeds = [1]\narms = dict(slow=dict(beta1=0.5))")
+    for _ in range(2):
+        run(study, config, *tiny, f"--init_from={trained}", f"--out_dir={tmp_path}")
+    assert len(launched) == 1 and metrics_in(tmp_path / "slow-seed1")[0]["train_loss"] < 1

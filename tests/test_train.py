@@ -2,6 +2,7 @@ import json
 import math
 import os
 import pickle
+import re
 import shutil
 import signal
 import sys
@@ -9,7 +10,17 @@ import sys
 import numpy as np
 import pytest
 import torch
-from commands import metrics_in, posix_only, python, refusal, run, same_weights, start, weights_in
+from commands import (
+    ROOT,
+    metrics_in,
+    posix_only,
+    python,
+    refusal,
+    run,
+    same_weights,
+    start,
+    weights_in,
+)
 from filelock import FileLock
 from hypothesis import given
 from hypothesis import strategies as st
@@ -163,6 +174,33 @@ def test_weights_are_chosen_by_role():
     assert not [name for name in chosen if "norm" in name or "gain" in name or "bias" in name]
 
 
+def one_step(**settings):
+    """The gradient that the optimizer saw, and the weights before and after it."""
+    config = Config(batch_size=4, block_size=8, device="cpu", learning_rate=0.1, **settings)
+    trainer, seen = train.Trainer(config, 11), []
+    before = {name: p.clone() for name, p in trainer.model.state_dict().items()}
+    trainer.optimizers[0].register_step_pre_hook(
+        lambda *_: seen.extend(p.grad.flatten() for p in trainer.model.parameters())
+    )
+    trainer.step(*train.get_batch(np.arange(99) % 11, 0, config), 0)
+    return torch.cat(seen), before, trainer.model.state_dict()
+
+
+def test_clipping_shortens_the_gradient_and_keeps_its_direction():
+    whole, clipped, loose = (one_step(grad_clip=limit)[0] for limit in (0, 0.01, 1e6))
+    assert whole.norm() > 1 and torch.equal(whole, loose)
+    torch.testing.assert_close(100 * clipped, whole / whole.norm())
+
+
+@pytest.mark.parametrize("decay_all", [False, True])
+def test_norms_decay_only_if_all_do(decay_all):
+    _, start, plain = one_step(weight_decay=0)
+    _, _, decayed = one_step(weight_decay=2, decay_all=decay_all)
+    for name in start:
+        share = 0.1 * 2 * (decay_all or "norm" not in name)
+        torch.testing.assert_close(plain[name] - decayed[name], share * start[name])
+
+
 def test_accumulation_equals_a_larger_batch(tiny, tmp_path):
     run(train, *tiny, f"--out_dir={tmp_path / 'a'}")
     parts = ("--batch_size=2", "--gradient_accumulation_steps=4")
@@ -179,8 +217,95 @@ def test_two_processes_equal_one(tiny, tmp_path):
     torchrun = ("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1")
     out = python(*torchrun, "--nproc_per_node=2", "train.py", *flags, f"--out_dir={tmp_path / 'b'}")
     torch.testing.assert_close(weights_in(tmp_path / "a"), weights_in(tmp_path / "b"), **ROUNDING)
-    losses = [metrics_in(tmp_path / name)[-1]["train_loss"] for name in "ab"]
-    assert losses[0] == pytest.approx(losses[1], abs=1e-4) and out.count("best:") == 1
+    one, two = (metrics_in(tmp_path / name)[-1] | {"seconds": 0} for name in "ab")
+    assert one == pytest.approx(two, abs=2e-4) and out.count("best:") == 1
+
+
+@posix_only
+def test_processes_share_the_work_and_all_save_at_a_schedulers_sigterm(tiny, tmp_path):
+    (tmp_path / "worker.py").write_text(
+        """
+import os, signal, sys
+import evaluate, prepare, train
+def spy(module, name, note):
+    real = getattr(module, name)
+    setattr(module, name, lambda *args: (note(*args), real(*args))[1])
+def say(text):
+    with open(f"{sys.argv[1]}/{os.environ['RANK']}.txt", "a") as file:
+        print(text, file=file)
+spy(prepare, "_sha256", lambda path: say("hashed"))
+spy(evaluate, "token_losses", lambda model, tokens, *rest: say(len(tokens) - 1))
+twice = lambda: [os.kill(os.getpid(), signal.SIGTERM) for _ in range(2)]
+spy(train, "get_batch", lambda tokens, step, config: step == 3 and twice())
+train.main(sys.argv[2:])
+"""
+    )
+    torchrun = ("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1")
+    flags = [tmp_path, *tiny, "--eval_tokens=150", f"--out_dir={tmp_path}"]
+    env = {"PYTHONPATH": str(ROOT)}
+    start(*torchrun, "--nproc_per_node=2", tmp_path / "worker.py", *flags, env=env).communicate()
+    assert load_checkpoint(tmp_path / "ckpt.pt")["step"] == 4
+    first, second = ((tmp_path / f"{rank}.txt").read_text().split() for rank in (0, 1))
+    assert (first[0], first[-1], second) == ("hashed", "80", ["70"])
+
+
+# ---- Watching and fine-tuning ----
+
+
+def test_log_interval_prints_without_a_terminal(tiny, tmp_path, capsys):
+    flags = "--log_interval=1", "--warmup_iters=1", "--eval_interval=1"
+    run(train, *tiny, *flags, f"--out_dir={tmp_path}")
+    line = r"step +\d  loss (\S+)  rate (\S+)  gradient norm (\S+)  (\S+) tokens/s"
+    rows = re.findall(line, capsys.readouterr().out.replace(",", ""))
+    losses, rates, norms, speeds = np.array(rows, float).T
+    lines = metrics_in(tmp_path)
+    assert losses == pytest.approx([line["train_loss"] for line in lines], abs=1e-4)
+    assert rates.tolist() == [0.005] + [0.01] * 5 and len(set(norms)) == 6
+    seconds = np.diff([line["seconds"] for line in lines], prepend=0)
+    assert speeds == pytest.approx(8 * 16 / seconds, abs=1)
+
+
+def test_wandb_gets_the_same_numbers_offline(tiny, tmp_path, monkeypatch):
+    wandb = pytest.importorskip("wandb")
+    for name, value in dict(MODE="offline", ERROR_REPORTING="false", CACHE_DIR=tmp_path).items():
+        monkeypatch.setenv(f"WANDB_{name}", str(value))
+    flags = "--wandb_log", "--wandb_project=my-project", "--wandb_run_name=my-run"
+    run(train, *tiny, *flags, "--log_interval=2", f"--out_dir={tmp_path}")
+    wandb.teardown()
+    (stored,) = (path.read_bytes() for path in tmp_path.glob("wandb/offline-*/*.wandb"))
+    loss = str(metrics_in(tmp_path)[-1]["val_loss"])[:12]
+    assert all(word.encode() in stored for word in ("my-project", "my-run", "gradient_norm", loss))
+
+
+def test_wandb_is_optional(tiny, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "wandb", None)
+    assert "pip install wandb" in refusal(train, *tiny, "--wandb_log", f"--out_dir={tmp_path}")
+
+
+def test_fine_tuning_takes_the_shape_grows_the_tokens_and_resumes(
+    tiny, trained, text_file, tmp_path
+):
+    before = {path: path.read_bytes() for path in trained.iterdir()}
+    (tmp_path / "new.txt").write_bytes(text_file.read_bytes().replace(b".", b"!?"))
+    flags = [*tiny, f"--dataset={tmp_path / 'new.txt'}", "--n_embd=8", "--block_size=4"]
+    tuning = [*flags, f"--init_from={trained}"]
+    run(train, *tuning, "--learning_rate=1e-12", f"--out_dir={tmp_path / 'still'}")
+    (old, old_tokens), (new, tokens) = (
+        load_model(load_checkpoint(folder)) for folder in (trained, tmp_path / "still")
+    )
+    assert tokens.tokens == [*old_tokens.tokens, b"!", b"?"] and new.config.block_size == 16
+    ids = torch.tensor(tokens.encode("the cat"))[None]
+    torch.testing.assert_close(new(ids)[..., :-2], old(ids))
+
+    run(train, *tuning, "--max_iters=9", f"--out_dir={tmp_path / 'whole'}")
+    run(train, *tuning, f"--out_dir={tmp_path}")
+    run(train, *flags, "--max_iters=9", "--init_from=resume", f"--out_dir={tmp_path}")
+    assert same_weights(tmp_path, tmp_path / "whole")
+    assert load_checkpoint(tmp_path / "ckpt.pt")["optimizers"][0]["state"][0]["step"] == 9
+    for source in (trained, trained / "best.pt"):
+        message = refusal(train, *flags, f"--init_from={source}", f"--out_dir={trained}")
+        assert "another --out_dir" in message
+    assert before == {path: path.read_bytes() for path in trained.iterdir()}
 
 
 # ---- Few bits ----
@@ -243,7 +368,7 @@ def during_step(monkeypatch, number, action):
 
 
 @posix_only
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, getattr(signal, "SIGHUP", 0)])
 @pytest.mark.parametrize("model", NOISY)
 def test_resuming_after_a_signal_is_exact(tiny, tmp_path, monkeypatch, model, number):
     flags = [*tiny, *NOISY[model], "--max_iters=8"]
@@ -297,6 +422,34 @@ def test_a_finished_run_can_be_extended(tiny, tmp_path):
     assert same_weights(tmp_path, tmp_path / "whole")
 
 
+def test_only_scores_of_the_same_text_are_compared(tiny, tmp_path):
+    run(train, *tiny, f"--out_dir={tmp_path}", "--eval_tokens=1")
+    saved = load_checkpoint(tmp_path / "ckpt.pt")
+    saved["progress"]["best"]["val_loss"] = 0.001  # as a lucky token might score
+    torch.save(saved, tmp_path / "ckpt.pt")
+    run(train, *tiny, f"--out_dir={tmp_path}", "--init_from=resume", "--max_iters=12")
+    best = json.loads((tmp_path / "result.json").read_text())["best"]
+    assert best == metrics_in(tmp_path)[-1] and load_checkpoint(tmp_path)["step"] == 12
+
+
+def test_an_evaluation_that_fails_loses_no_training(tiny, tmp_path, monkeypatch):
+    run(train, *tiny, f"--out_dir={tmp_path / 'whole'}")
+    with monkeypatch.context() as patch:
+        patch.setattr(train, "score", lambda *args: torch.empty(2**60, dtype=torch.uint8))
+        assert "out of memory" in refusal(train, *tiny, f"--out_dir={tmp_path}")
+    assert load_checkpoint(tmp_path)["step"] == 3
+    run(train, *tiny, f"--out_dir={tmp_path}", "--init_from=resume")
+    assert same_weights(tmp_path, tmp_path / "whole") and len(metrics_in(tmp_path)) == 2
+
+
+@posix_only
+def test_a_second_ctrl_c_stops_at_once(tiny, tmp_path, monkeypatch):
+    during_step(monkeypatch, 4, lambda: [os.kill(os.getpid(), signal.SIGINT) for _ in range(2)])
+    with pytest.raises(SystemExit):
+        run(train, *tiny, f"--out_dir={tmp_path}")
+    assert load_checkpoint(tmp_path / "ckpt.pt")["step"] == 3
+
+
 def test_a_new_run_sets_the_old_one_aside(tiny, tmp_path, capsys):
     run(train, *tiny, f"--out_dir={tmp_path}")
     old = (tmp_path / "ckpt.pt").read_bytes()
@@ -333,10 +486,13 @@ def test_resume_refuses_what_changed(tiny, text_file, tmp_path):
 
 
 def test_a_batch_past_all_memory_is_refused(tiny, tmp_path):
-    assert "--batch_size" in refusal(train, *tiny, f"--out_dir={tmp_path}", "--batch_size=1e15")
+    huge = "--batch_size=1e6", "--gradient_accumulation_steps=1e6"
+    assert "--batch_size" in refusal(train, *tiny, f"--out_dir={tmp_path}", *huge)
 
 
-@pytest.mark.parametrize("damage", ["truncated", "empty", "code", "pickled code", "foreign"])
+@pytest.mark.parametrize(
+    "damage", ["truncated", "overwritten", "empty", "code", "pickled code", "foreign"]
+)
 def test_bad_checkpoints_are_refused(tiny, trained, tmp_path, damage):
     class Code:
         def __reduce__(self):
@@ -346,7 +502,9 @@ def test_bad_checkpoints_are_refused(tiny, trained, tmp_path, damage):
     if damage in ("code", "foreign"):
         torch.save({"format": 1, "model": Code()} if damage == "code" else {"model": {}}, path)
     else:
+        at = good.index(weights_in(trained)["head.weight"].numpy().tobytes())
         contents = {"truncated": good[:5000], "empty": b""}
+        contents["overwritten"] = good[:at] + bytes(8) + good[at + 8 :]
         path.write_bytes(contents.get(damage, pickle.dumps(Code(), protocol=2)))
     assert "ckpt.pt" in refusal(sample, f"--out_dir={tmp_path}")
     assert "ckpt.pt" in refusal(train, *tiny, f"--out_dir={tmp_path}", "--init_from=resume")
@@ -409,6 +567,25 @@ def test_a_gpu_trains_resumes_and_agrees_with_the_cpu(tiny, tmp_path, model):
     network, tokenizer = load_model(saved, "cpu")
     on_cpu = score(network, load_dataset(saved["data"]["folder"]).splits["val"], 16, tokenizer)
     assert lines[0]["val_loss"] > lines[-1]["val_loss"] == pytest.approx(on_cpu["loss"], abs=1e-2)
+
+
+def test_blocks_of_one_shape_compile_once(tiny, tmp_path, monkeypatch):
+    graphs, real = [], torch.compile
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    torch.compiler.reset()
+    monkeypatch.setattr(hardware, "why_not_compile", lambda config, *_: not config.compile)
+    monkeypatch.setattr(torch, "compile", lambda f, **how: real(f, backend=backend, **how))
+    flags = [*tiny, "--model=shapes", "--n_layer=3", "--ffn=triangle", "--dtype=float32"]
+    for how in ("blocks", "false"):
+        run(train, *flags, f"--compile={how}", f"--out_dir={tmp_path / how}")
+    assert len(graphs) == 1  # and none for evaluation
+    torch.testing.assert_close(
+        *(weights_in(tmp_path / how) for how in ("blocks", "false")), **ROUNDING
+    )
 
 
 def test_bfloat16_trains_nearly_as_float32_does(tiny, tmp_path):

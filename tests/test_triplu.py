@@ -5,6 +5,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from checkpoint import build_model
+from configurator import Config
 from model_triplu import FFNS, GPT, GPTConfig
 
 
@@ -114,6 +116,31 @@ def test_rotary_attention_sees_distances_and_not_places():
     scores = q @ k.T
     torch.testing.assert_close(scores[1:, 1:], scores[:-1, :-1])
     assert not torch.isclose(scores[1, 0], scores[2, 0])
+
+
+@pytest.mark.parametrize("qk_norm, attn_product", [(False, False), (True, False), (False, True)])
+def test_attention_matches_loops(qk_norm, attn_product):
+    torch.manual_seed(0)
+    config = GPTConfig(11, 8, n_head=1, n_embd=4, qk_norm=qk_norm, attn_product=attn_product)
+    layer, x = GPT(config).blocks[0].attn.double(), torch.randn(3, 4, dtype=torch.float64)
+    for parameter in layer.parameters():
+        parameter.data.normal_()
+    q, k, v = layer.qkv(x).chunk(3, -1)
+    if qk_norm:
+        q, k = (z / (z.square().mean(-1, keepdim=True) + 1e-6).sqrt() for z in (q, k))
+    y = torch.stack([(k[: t + 1] @ q[t] / 2).softmax(0) @ v[: t + 1] for t in range(3)])
+    if attn_product:
+        y = y * (x @ layer.factor.weight.T) / (0.02 * 2)
+    torch.testing.assert_close(layer(x[None])[0], layer.proj_out(y))
+
+
+@pytest.mark.parametrize("build", ["alone", "for a run"])
+def test_out_std_sets_the_projections_that_write_to_the_stream(build):
+    config = Config(model_args=dict(out_std=0.005))
+    model = GPT(GPTConfig(99, out_std=0.005)) if build == "alone" else build_model(config, 99)
+    for name, p in model.named_parameters():
+        expected = 0 if "norm" in name else 0.005 if "proj_out" in name else 0.02
+        assert p.std().item() == pytest.approx(expected, rel=0.05), name
 
 
 def test_a_gain_of_zero_equals_no_layer():

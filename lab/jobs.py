@@ -1,0 +1,143 @@
+"""The runs of a study: what is known of each, and how to start them, here or elsewhere."""
+
+import json
+import os
+import shlex
+import signal
+import subprocess
+import sys
+import time
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from filelock import FileLock
+
+import checkpoint as ckpt
+from configurator import Config
+from hardware import choose_device
+
+__all__: list[str] = []  # a part of the commands; it offers no names of its own
+
+_TRAIN = Path(__file__).parent.with_name("train.py")
+_RESULT_KEYS = "identity", "status", "step", "seconds", "best", "history"
+
+
+@dataclass
+class Job:
+    config: Config
+    facts: dict[str, Any]  # what is known of the run before it starts
+    process: subprocess.Popen | None = None
+    started: float | None = None  # less the time of earlier sittings; None if that is unknown
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.config.out_dir)
+
+    def result(self) -> dict[str, Any] | None:
+        """The folder's result.json, if it is from this very run."""
+        if not (self.folder / "result.json").exists():
+            return None
+        result = ckpt.load_json(self.folder / "result.json", *_RESULT_KEYS)
+        return result if result["identity"] == self.facts["identity"] else None
+
+    def can_resume(self) -> bool:
+        try:
+            saved = ckpt.load_checkpoint(self.folder / "ckpt.pt")
+        except ValueError:  # missing or damaged; train.py sets aside whatever is there
+            return False
+        return saved["progress"]["identity"] == self.facts["identity"]
+
+    def timing(self) -> dict[str, Any]:
+        unknown = dict(identity=self.facts["identity"], solo=False, process_seconds=None)
+        path = self.folder / "timing.json"
+        timing = ckpt.load_json(path, *unknown) if path.exists() else unknown
+        return timing if timing["identity"] == self.facts["identity"] else unknown
+
+    def record(self) -> dict[str, Any]:
+        failed = dict(status="failed", step=0, best={}, history=[])
+        return self.facts | (self.result() or failed) | self.timing()
+
+    def command(self, resume: bool, device: str) -> list[str]:
+        """train.py gets every setting as a flag, so editing the config changes no waiting run."""
+        start = "resume" if resume else self.config.init_from
+        settings = asdict(replace(self.config, init_from=start, device=device, plot=False))
+        settings |= settings.pop("model_args")
+        flags = [f"--{k}={v if isinstance(v, str) else json.dumps(v)}" for k, v in settings.items()]
+        return [sys.executable, str(_TRAIN), *flags]
+
+
+def print_commands(jobs: list[Job]) -> None:
+    """With paths from this folder wherever they lie in it, so that it can be copied elsewhere."""
+    for job in jobs:
+        (job.folder / "timing.json").unlink(missing_ok=True)  # no one will time this run
+        name = job.config.device
+        words = job.command(job.can_resume(), choose_device().type if name == "auto" else name)
+        words[:2] = (word.replace(f"{Path.cwd()}{os.sep}", f".{os.sep}", 1) for word in words[:2])
+        folder = shlex.quote(str(job.folder))
+        print(f"mkdir -p {folder} && {shlex.join(words)} >> {folder}/log.txt 2>&1")
+
+
+def _start(job: Job, slot: int, n_slots: int) -> None:
+    resume = job.can_resume()
+    timing = job.timing()
+    solo = n_slots == 1 and (timing["solo"] or not resume)
+    # The time is unknown until _stop writes it, and stays so if the study is killed before that.
+    ckpt.save_json(job.folder / "timing.json", timing | dict(solo=solo, process_seconds=None))
+    if not resume:
+        job.started = time.perf_counter()
+    elif timing["process_seconds"]:
+        job.started = time.perf_counter() - timing["process_seconds"]
+
+    device = job.config.device
+    if choose_device(device).type == "cuda" and ":" not in device:
+        device = f"cuda:{slot % torch.cuda.device_count()}"
+    threads = max(torch.get_num_threads() // n_slots, 1)
+    print(f"{'resuming' if resume else 'training'} {job.folder}", file=sys.stderr)
+    with open(job.folder / "log.txt", "ab") as log:
+        job.process = subprocess.Popen(
+            job.command(resume, device),
+            env=os.environ | {"OMP_NUM_THREADS": str(threads), "MKL_NUM_THREADS": str(threads)},
+            stdout=log,
+            stderr=log,
+        )
+
+
+def _stop(job: Job) -> None:
+    """Wait for the run to end. If it is still going, it saves and ends at SIGTERM."""
+    assert job.process is not None
+    job.process.terminate()
+    job.process.wait()
+    if job.started is not None:
+        seconds = time.perf_counter() - job.started
+        ckpt.save_json(job.folder / "timing.json", job.timing() | dict(process_seconds=seconds))
+
+
+def run_all(jobs: list[Job], most_at_once: int | None) -> None:
+    room = {"cuda": torch.cuda.device_count(), "mps": 1, "cpu": torch.get_num_threads()}
+    most_at_once = most_at_once or room[choose_device(jobs[0].config.device).type]
+    print("checking the run folders, and waiting for any that is in use", file=sys.stderr)
+    for job in jobs:
+        job.folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(job.folder / ".lock"):  # a killed study's run can outlive it: wait for it
+            pass
+    # Seed by seed, so that the arms of a pair meet the machine in the same mood.
+    waiting = sorted((job for job in jobs if not job.result()), key=lambda job: job.config.seed)
+    print(f"{len(jobs) - len(waiting)} of {len(jobs)} runs are done already", file=sys.stderr)
+    n_slots, running = min(most_at_once, len(waiting)), dict[int, Job]()
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)  # the same as Ctrl-C
+    try:
+        while waiting or running:
+            for slot in range(n_slots):
+                if slot not in running and waiting:
+                    _start(waiting[0], slot, n_slots)
+                    running[slot] = waiting.pop(0)
+            time.sleep(0.05)
+            for slot, job in list(running.items()):
+                if job.process and job.process.poll() is not None:
+                    _stop(running.pop(slot))
+    finally:
+        for job in running.values():
+            _stop(job)
+        signal.signal(signal.SIGTERM, before)

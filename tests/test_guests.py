@@ -1,0 +1,232 @@
+"""A layer from the user's own file gets a verdict that can be trusted."""
+
+import json
+import random
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from commands import metrics_in, refusal, run, same_weights
+
+import bench
+import evaluate
+import model_triplu
+import probe
+import sample
+import train
+from checkpoint import build_model, load_checkpoint, load_model, run_identity
+from configurator import Config, model_file
+from lab.guests import refuse_reading_ahead
+
+LAYERS = """
+import pathlib, random, torch
+from torch import nn
+from torch.nn import functional as F
+
+pathlib.Path("was run").touch()
+
+class Twin(nn.Module):
+    def __init__(self, n_embd):
+        super().__init__()
+        self.proj_in = nn.Linear(n_embd, 96, bias=False)
+        self.proj_out = nn.Linear(48, n_embd, bias=False)
+    def forward(self, x):
+        a, b = self.proj_in(x).chunk(2, -1)
+        return self.proj_out(F.silu(a) * b)
+
+class Llama(nn.Module):
+    def __init__(self, n_embd):
+        super().__init__()
+        self.down = nn.Linear(48, n_embd, bias=False)
+        self.gate, self.up = (nn.Linear(n_embd, 48, bias=False) for _ in "ab")
+    def forward(self, x):
+        return self.down(F.silu(self.gate(x)) * self.up(x))
+
+def picky(n_embd):
+    first = nn.Linear(n_embd, n_embd)
+    nn.init.eye_(first.weight)
+    layer = nn.Sequential(first, nn.Linear(n_embd, n_embd))
+    layer[1].bias.data.fill_(7)
+    return layer
+
+class Mixer(Twin):
+    def __init__(self, n_embd, how):
+        super().__init__(n_embd)
+        self.how, self.conv, self.norm = how, nn.Conv1d(n_embd, n_embd, 3), nn.BatchNorm1d(n_embd)
+    def forward(self, x):
+        if self.how in ("ahead", "causal"):
+            x = self.conv(F.pad(x.mT, (1, 1) if self.how == "ahead" else (2, 0))).mT
+        if self.how == "batch norm":
+            x = self.norm(x.mT).mT
+        if self.how == "in evaluation" and not self.training:
+            x = x + x.roll(-5, 1).detach()
+        return super().forward(F.dropout(x, 0.2, self.training) * (1 + random.random()))
+"""
+SWIGLU = "--ffn={'kind': 'swiglu', 'hidden': 48}"
+
+
+@pytest.fixture(autouse=True)
+def mine(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("mine.py").write_text(LAYERS)
+
+
+def built(ffn, model="triplu", **settings):
+    return build_model(Config(model=model, block_size=16, model_args=dict(ffn=ffn, **settings)), 11)
+
+
+@pytest.mark.parametrize("host", ["--out_std=0", "--out_std=0.02", "--model=shapes"])
+@pytest.mark.parametrize("twin", ["Twin", "Llama"])
+def test_a_twin_of_a_built_in_layer_gets_its_loss(tiny, host, twin):
+    run(train, *tiny, host, SWIGLU, "--out_dir=ours")
+    run(train, *tiny, host, f"--ffn=mine.py:{twin}", "--out_dir=theirs")
+    ours, theirs = (metrics_in(folder)[-1]["val_loss"] for folder in ("ours", "theirs"))
+    assert theirs == pytest.approx(ours, abs=1e-5)
+
+
+def test_values_that_a_layer_sets_are_kept_and_the_rest_are_the_hosts():
+    first, second = built("mine.py:picky", out_std=0).blocks[0].ffn
+    assert torch.equal(first.weight, torch.eye(96)) and (second.bias == 7).all()
+    assert not first.bias.any() and not second.weight.any()
+
+
+@pytest.mark.parametrize("host", ["triplu", "shapes"])
+def test_any_kind_runs_in_any_transformer_with_its_states(tiny, host):
+    run(train, *tiny, f"--model={host}", "--ffn=model_pyramid:Staircase", "--out_dir=run")
+    model, _ = load_model(load_checkpoint("run"))  # ours need no flag
+    tilts = []
+    for step in (0, 1, None):
+        model.set_step(step)
+        tilts.append(model.blocks[0].ffn.states.now.item())
+    assert tilts == [1, -1, 1] and metrics_in("run")[-1]["val_loss"] < 2.8
+
+
+@pytest.mark.parametrize("model", ["triplu", "shapes", "pyramid"])
+def test_a_model_file_takes_a_class(model):
+    file = model_file(model)
+    ffn = dict(kind=model_triplu.Product, degree=4)
+    network = file.GPT(file.GPTConfig(11, 8, n_layer=1, n_embd=8, ffn=ffn))
+    assert network.blocks[0].ffn.degree == 4
+
+
+def test_another_model_says_which_keys_it_drops(tiny, capsys):
+    run(train, "quickstart.py", *tiny, "--model=shapes", "--ffn=mlp", "--out_dir=run")
+    assert "drops the config's rotary, qk_norm, out_std" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("factor", [True, 2])
+@pytest.mark.parametrize("kind", ["swiglu", "model_shapes:tetrahedron", "mine.py:Llama"])
+def test_rescale_makes_what_proj_out_reads_as_large_as_a_gelus_output(kind, factor):
+    def size(ffn):
+        layer, seen = built(ffn, out_std=0).blocks[0].ffn, []
+        last = layer.down if hasattr(layer, "down") else layer.proj_out
+        last.register_forward_hook(lambda _, inputs, y: seen.append(inputs[0]))
+        layer(torch.randn(500, 96))
+        return seen[0].square().mean().sqrt().item()
+
+    assert size(dict(kind=kind, rescale=factor)) == pytest.approx(factor * size("mlp"), rel=0.1)
+    assert size(kind) < 0.3 * size("mlp")
+
+
+def test_the_multiplier_is_fixed_and_stored(tiny):
+    run(train, *tiny, "--ffn={'kind': 'swiglu', 'rescale': True}", "--out_dir=run")
+    saved = load_checkpoint("run")
+    fresh = build_model(Config(**saved["config"]), 21).blocks[0].ffn.proj_out.alpha
+    assert saved["model"]["blocks.0.ffn.proj_out.alpha"] == fresh > 5
+
+
+@pytest.mark.parametrize(
+    "how, mode", [("ahead", "training"), ("batch norm", "training"), ("in evaluation",) * 2]
+)
+def test_a_layer_that_reads_ahead_is_refused(tiny, how, mode):
+    ffn = ["mlp", dict(kind="mine.py:Mixer", how=how, rezero=True)]
+    message = refusal(train, *tiny, "--n_layer=2", "--out_std=0", f"--ffn={ffn}", "--out_dir=run")
+    assert "the FFN of block 2 reads ahead" in message and mode in message
+    assert not Path("run").exists()
+
+
+def test_a_causal_layer_passes_and_the_streams_stay():
+    model = built(dict(kind="mine.py:Mixer", how="causal"), dropout=0.3)
+    before = torch.get_rng_state(), random.getstate()
+    refuse_reading_ahead(model)
+    assert torch.equal(before[0], torch.get_rng_state()) and before[1] == random.getstate()
+
+
+def test_a_checkpoint_runs_no_code_until_its_file_is_named(tiny, text_file, capsys):
+    run(train, *tiny, "--ffn=mine.py:Twin", "--out_dir=run")
+    Path("was run").unlink(missing_ok=True)
+    Path("mine.py").write_text(LAYERS + "# never seen before")
+    commands = [
+        (sample, "--out_dir=run", "--max_new_tokens=5"),
+        (evaluate, "--out_dir=run", "--input", text_file),
+        (probe, "ablate", "--out_dir=run"),
+        (train, *tiny, "--init_from=run", "--out_dir=tuned"),
+    ]
+    for command in commands:
+        assert "'mine.py'" in (message := refusal(*command)) and "--ffn_file" in message
+    assert not Path("was run").exists()
+    shutil.move("mine.py", "moved.py")
+    for command in commands:
+        run(*command, "--ffn_file=moved.py")
+    assert Path("was run").exists()
+    assert "moved.py is not the file that this model was trained with" in capsys.readouterr().err
+    assert load_checkpoint("tuned")["config"]["model_args"]["ffn"] == "moved.py:Twin"
+
+
+@pytest.mark.parametrize("kind", ["model_shapes:checkpoint", "model_triplu:partial"])
+def test_a_checkpoint_can_name_only_the_layers_of_our_files(trained, kind):
+    saved = load_checkpoint(trained)
+    saved["config"]["model_args"]["ffn"] = kind
+    with pytest.raises(ValueError, match="has no layer"):
+        load_model(saved)
+
+
+def test_a_guest_resumes_exactly_and_can_be_timed(tiny, capsys):
+    flags = [*tiny, "--ffn=mine.py:Llama"]
+    run(train, *flags, "--out_dir=whole", "--max_iters=9")
+    run(train, *flags, "--out_dir=parts")
+    run(train, *flags, "--out_dir=parts", "--max_iters=9", "--init_from=resume")
+    assert same_weights("whole", "parts")
+    Path("timed.py").write_text("batch_size = 1\narms = {'guest': dict(ffn='mine.py:Llama')}")
+    run(bench, "timed.py", "--rounds=1", "--compile=false")
+    assert "| guest" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("kind", ["mine.py:Twin", "elsewhere:Twin", "registered"])
+def test_an_edit_changes_the_runs_that_use_the_file_and_no_others(kind, monkeypatch):
+    shutil.copy("mine.py", "elsewhere.py")
+    monkeypatch.syspath_prepend(".")
+    monkeypatch.delitem(__import__("sys").modules, "elsewhere", raising=False)
+    monkeypatch.setitem(model_triplu.FFNS, "registered", __import__("elsewhere").Twin)
+
+    def identities():
+        return [run_identity(Config(model_args=dict(ffn=ffn)), "") for ffn in (kind, "swiglu")]
+
+    before = identities()
+    for name in ("mine.py", "elsewhere.py"):
+        Path(name).write_text(LAYERS.replace("silu", "relu"))
+    assert [a == b for a, b in zip(before, identities())] == [False, True]
+
+
+@pytest.mark.parametrize(
+    "ffn, cause",
+    [
+        ("absent.py:Twin", "no layer file"),
+        ("mine:Twin", "write mine.py:NAME"),
+        ("mine.py:Triplet", "no layer 'Triplet'"),
+        ("mine.py:Mixer", "must take n_embd and its options"),
+        ("broken.py:Twin", "ZeroDivisionError"),
+        ("odd.py:number", "must give an nn.Module"),
+        ("odd.py:narrow", "same shape"),
+        (json.dumps(dict(kind="swiglu", rescale="yes")), "rescale must be"),
+        (json.dumps(dict(kind="swiglu", hidden=10**20)), "at most 1,000,000"),
+        (json.dumps(dict(kind="product", degree=1000)), "from 2 to 16"),
+    ],
+)
+def test_mistakes_are_named(tiny, ffn, cause):
+    Path("broken.py").write_text("1 / 0")
+    Path("odd.py").write_text(
+        "import torch\nnumber = abs\nnarrow = lambda n: torch.nn.Linear(n, 3)"
+    )
+    assert cause in refusal(train, *tiny, f"--ffn={ffn}", "--out_dir=run")
