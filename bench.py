@@ -1,7 +1,7 @@
 """Measure speed and memory, as ratios from interleaved runs on whichever device is found.
 
-    python bench.py                            # all but widths; about 25 minutes on two CPU cores
-    python bench.py heads decode               # sweeps tiny pyramid triplu decode heads widths
+    python bench.py                            # the main tables; about 25 minutes on two CPU cores
+    python bench.py heads decode               # or sweeps, tiny, pyramid, triplu, widths, trim
     python bench.py config/pyramid_queens.py   # a training step of every arm of a config
 
 A figure is a median, with the 10% and 90% quantiles in brackets. A ratio is taken within each
@@ -198,6 +198,19 @@ def _decode(bench: _Bench) -> _Rows:
         }
 
 
+def _trim(bench: _Bench) -> _Rows:
+    """An open hexconv without its outer rings, forward, uncompiled, against the whole layer"""
+    for width, rings in [(64, 1), (64, 3), (384, 2), (384, 8)]:
+        whole, trimmed = (bench.layer("shapes", "hexconv", width, {}) for _ in range(2))
+        x = torch.randn(1024, width, device=bench.device)
+        times, _ = bench.race([partial(_forward, f, x) for f in (whole, trimmed.trim(rings))])
+        yield {
+            "Layer": f"width {width}, less {rings} of {whole.outer_ring} rings",
+            "Outputs kept": f"{len(trimmed.rings) / len(whole.rings):.0%}",
+            "Time": _spread(times[1] / times[0], "x"),
+        }
+
+
 def _steps(arms: list[tuple[str, str | None]], bench: _Bench) -> _Rows:
     jobs = [_step_job(path, arm, bench, mode) for path, arm in arms for mode in bench.modes]
     times, first = bench.race(jobs)
@@ -223,7 +236,7 @@ def _step_job(path: str, arm: str | None, bench: _Bench, compiled: bool | str) -
     return lambda: trainer.step(x, y, next(steps) % config.max_iters)
 
 
-_TABLES = {"sweeps": _sweeps, "decode": _decode, "heads": _heads, "widths": _widths}
+_TABLES = dict(sweeps=_sweeps, decode=_decode, heads=_heads, widths=_widths, trim=_trim)
 
 
 def _arms(name: str, chosen: str | None = None) -> list[tuple[str, str | None]]:

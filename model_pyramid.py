@@ -113,7 +113,7 @@ class Staircase(Matrix):
 
 
 class Local(Matrix):
-    """A matrix product cut down to a cross, about a third of the side long.
+    """A matrix product cut down to a cross, by default about a third of the side long.
 
         . | . .      out[y][x] = sum over |d| <= reach of M[y][x + d] M[y + d][x]
         - o - .                  / sqrt(2 reach + 1)
@@ -140,10 +140,13 @@ class Local(Matrix):
         side: int | None = None,
         offsets: Sequence[Sequence[int]] = ((0, 0),),
         move: str = "result",
+        reach: int | None = None,
     ) -> None:
         super().__init__(n_embd, side, offsets)
         _one_of("move", move, ("result", "arms"))
-        self.move, self.reach = move, round((self.side / 3 - 1) / 2)
+        self.move, self.reach = move, round((self.side / 3 - 1) / 2) if reach is None else reach
+        if 2 * _whole("reach", self.reach, least=0) >= self.side:
+            raise ValueError(f"reach must be below half of the side, {self.side}, not {reach}")
         self.multiplications = self.side**2 * (2 * self.reach + 1)
 
 
@@ -383,17 +386,20 @@ class Hex(nn.Module):
          o o        a and b each have multiplier x channels features.
 
     shared=True uses one A and C for all cells. normalize=True makes up for the neighbours that a
-    cell on the rim lacks, scaling its input by sqrt(7 / cells present).
+    cell on the rim lacks, scaling its input by sqrt(7 / cells present). The page's own layer has
+    start="normal", which is N(0, 1 / fan-in), and bias="after", which is added to y instead.
     """
 
     def formula(self, x: Tensor) -> Tensor:
         near = _read_cells(x, self.near, len(self.bias))  # (..., cell, 7 * channels)
         h = torch.einsum("coi,...ci->...co", self.proj_in.by_cell(), near)  # each cell's own A
-        a, b = (h * self.loudness(h).to(h.dtype) + self.bias).chunk(2, dim=-1)
+        h = h * self.loudness(h).to(h.dtype)
+        a, b = (h + self.bias if self.bias_first else h).chunk(2, dim=-1)
         return self.proj_out((F.silu(a) * b).reshape(-1, len(self.rings))).reshape(x.shape)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.formula(x) if _needs_formula(x) else _hex_with_tokens_last(self, x)
+        y = self.formula(x) if _needs_formula(x) else _hex_with_tokens_last(self, x)
+        return y if self.bias_first else y + self.bias.flatten().to(y.dtype)
 
     def __init__(
         self,
@@ -402,10 +408,14 @@ class Hex(nn.Module):
         multiplier: int = 4,
         shared: bool = False,
         normalize: bool = False,
+        start: str = "uniform",
+        bias: str = "before",
     ) -> None:
         super().__init__()
         _one_of("shared", shared, (False, True))
         _one_of("normalize", normalize, (False, True))
+        _one_of("start", start, ("uniform", "normal"))
+        _one_of("bias", bias, ("before", "after"))
         if radius is None:
             radius = next((r for r, c in _LEVELS if _hexagon_size(r) * c == n_embd), None)
         if radius is None or n_embd % _hexagon_size(_whole("radius", radius)):
@@ -413,12 +423,15 @@ class Hex(nn.Module):
         cells = _hexagon(radius)
         channels = n_embd // len(cells)
         hidden = _whole("multiplier", multiplier) * channels
-        self.radius, self.normalize = radius, normalize
+        self.radius, self.normalize, self.start = radius, normalize, start
+        self.bias_first = bias == "before"
         steps = [(0, 0), (1, 0), (0, 1), (-1, 1), (-1, 0), (0, -1), (1, -1)]
         self.near = _numbers(cells, [[(q + a, r + b) for a, b in steps] for q, r in cells])
         self.neighbours = _cell_reader(self.near, len(cells))
         self.proj_in = _CellLinear(len(cells), 7 * channels, 2 * hidden, shared)
-        self.bias = nn.Parameter(torch.empty(len(cells), 2 * hidden))
+        self.bias = nn.Parameter(
+            torch.empty(len(cells), 2 * hidden if self.bias_first else channels)
+        )
         self.proj_out = _CellLinear(len(cells), hidden, channels, shared)
         rings = torch.tensor([max(abs(q), abs(r), abs(q + r)) for q, r in cells], device="cpu")
         self.rings, self.present = rings.repeat_interleave(hidden), (self.near < len(cells)).sum(1)
@@ -429,6 +442,8 @@ class Hex(nn.Module):
 
     def reset_parameters(self) -> None:
         nn.init.zeros_(self.bias)
+        for proj in (self.proj_in, self.proj_out) if self.start == "normal" else ():
+            nn.init.normal_(proj.weight, std=proj.in_features**-0.5)
 
 
 def _hexagon(radius: int) -> dict[tuple[int, int], int]:
@@ -613,7 +628,8 @@ class _Block(nn.Module):
         self.attn = _Attention(config, _width(level))
         self.ffn, rezero = _build_ffn(spec, level)
         self.ffn_norm = nn.Identity() if self.ffn is None else nn.LayerNorm(_width(level))
-        self.gain = nn.Parameter(torch.empty(())) if rezero else None
+        gains = (_width(level),) if rezero == "channel" else ()
+        self.gain = nn.Parameter(torch.empty(gains)) if rezero else None
         self.drop = nn.Dropout(config.dropout)
         self.reset_parameters()
 
@@ -720,13 +736,13 @@ def _width(level: tuple[int, int]) -> int:
     return _hexagon_size(level[0]) * level[1]
 
 
-def _build_ffn(spec: Any, level: tuple[int, int]) -> tuple[nn.Module | None, bool]:
+def _build_ffn(spec: Any, level: tuple[int, int]) -> tuple[nn.Module | None, bool | str]:
     """The layer that one entry of GPTConfig.ffn asks for, and whether it has a gain."""
     if spec is None:
         return None, False
     options = dict(spec) if isinstance(spec, dict) else {"kind": spec}
     kind, rezero = options.pop("kind", None), options.pop("rezero", False)
-    _one_of("rezero", rezero, (False, True))
+    _one_of("rezero", rezero, (False, True, "channel"))
     make = kind if callable(kind) else _known_kind(kind, options)
     if kind == "hex" and level[0] > 0:
         options.setdefault("radius", level[0])
@@ -767,7 +783,7 @@ def _hex_with_tokens_last(layer: Hex, x: Tensor) -> Tensor:
     h = layer.proj_in(near.flatten(0, 1).T).T.unflatten(0, (cells, -1))  # (cell, a and b, token)
     if layer.normalize:
         h = h * layer.loudness(h).to(h.dtype)[..., None]
-    a, b = (h + layer.bias[..., None].to(h.dtype)).chunk(2, dim=1)
+    a, b = (h + layer.bias[..., None].to(h.dtype) if layer.bias_first else h).chunk(2, dim=1)
     y = layer.proj_out((F.silu(a) * b).flatten(0, 1).T)
     return _Transpose.apply(y.T).view(x.shape)
 
@@ -968,12 +984,9 @@ class _Fused(torch.autograd.Function):
         )
 
 
-_BLOCK = {"cpu": 16, "cuda": 32}
-
-
 def _to_blocks(x: Tensor, parts: int) -> Tensor:
     """(token, feature) -> (block, feature, token of the block): a block stays in the cache."""
-    size = parts * _BLOCK[x.device.type]
+    size = parts * (16 if x.is_cpu else 32)
     return _stored(F.pad(x, (0, 0, 0, -len(x) % size)).unflatten(0, (-1, size)).mT)
 
 

@@ -250,16 +250,28 @@ class HexConv(nn.Module):
             radius = _fit(n_embd, lambda r: n_embd * sum(map(_hexagon_size, (r, r, growth * r))))
         if _whole("radius", radius) > 64:
             raise ValueError(f"radius must be at most 64, not {radius}")
-        self.radius, self.outer_ring = radius, growth * radius
-        self.length, places_in, places_out = _circle(radius, wrap)
+        self.radius, self.wrap = radius, wrap
+        self._lay_out(outer_ring=growth * radius)
+        self.proj_in = nn.Linear(n_embd, 2 * _hexagon_size(radius), bias=False)
+        self.proj_out = nn.Linear(len(self.rings), n_embd, bias=False)
+
+    def _lay_out(self, outer_ring: int) -> None:
+        self.length, places_in, places_out = _circle(self.radius, self.wrap, outer_ring)
         self.places_in, self.places_out = _Table(places_in), _Table(places_out)
         ones = _spectrum(torch.ones_like(places_in).double(), places_in, self.length)
         self.fan_in = _cells(ones * ones, places_out, self.length).round().long()
-        self.rings = _hexagon(self.outer_ring)[2]
+        self.outer_ring, self.rings = outer_ring, _hexagon(outer_ring)[2]
         self.collected, self.ring = _Table(self.fan_in), _Table(self.rings)
-        self.proj_in = nn.Linear(n_embd, 2 * len(places_in), bias=False)
-        self.proj_out = nn.Linear(len(places_out), n_embd, bias=False)
-        self.multiplications = len(places_in) ** 2
+        self.multiplications = int(self.fan_in.sum())
+
+    def trim(self, rings: int) -> "HexConv":
+        """Drop the result's outer rings for good: proj_out shrinks, and so may the FFTs."""
+        if _whole("rings", rings) >= self.outer_ring:
+            raise ValueError(f"rings must be below {self.outer_ring}, not {rings}")
+        kept = self.proj_out.weight[:, self.rings <= self.outer_ring - rings]
+        self.proj_out.weight, self.proj_out.in_features = nn.Parameter(kept), kept.size(1)
+        self._lay_out(self.outer_ring - rings)
+        return self.to(kept.device)
 
 
 def _hexagon(radius: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -273,15 +285,15 @@ def _hexagon_size(radius: int) -> int:
     return 3 * radius * (radius + 1) + 1
 
 
-def _circle(radius: int, wrap: bool) -> tuple[int, Tensor, Tensor]:
+def _circle(radius: int, wrap: bool, outer_ring: int) -> tuple[int, Tensor, Tensor]:
     """The length of a circle, and the places on it of a factor's cells and of the result's."""
     if wrap:  # a hexagonal torus is exactly such a circle
         length, step_q, step_r = _hexagon_size(radius), radius + 1, -radius
     else:  # row after row, with room for the result, at a length that FFTs are quick at
-        step_q, step_r = 4 * radius + 1, 1
+        step_q, step_r = 2 * radius + outer_ring + 1, 1
         quick = sorted(odd << shift for odd in (1, 3, 5, 7) for shift in range(18))
-        length = next(n for n in quick if n > 4 * radius * step_q)
-    hexagons = _hexagon(radius), _hexagon(radius if wrap else 2 * radius)
+        length = next(n for n in quick if n > (step_q - 1) * step_q)
+    hexagons = _hexagon(radius), _hexagon(outer_ring)
     places_in, places_out = ((step_q * q + step_r * r) % length for q, r, _ in hexagons)
     return length, places_in, places_out
 
@@ -396,7 +408,8 @@ class _Block(nn.Module):
         self.attn = _Attention(config)
         self.ffn, rezero = _build_ffn(spec, config.n_embd)
         self.ffn_norm = nn.Identity() if self.ffn is None else nn.LayerNorm(config.n_embd)
-        self.gain = nn.Parameter(torch.empty(())) if rezero else None
+        gains = (config.n_embd,) if rezero == "channel" else ()
+        self.gain = nn.Parameter(torch.empty(gains)) if rezero else None
         self.drop = nn.Dropout(config.dropout)
         self.reset_parameters()
 
@@ -445,13 +458,13 @@ class GPT(nn.Module):
         return self.head(self.norm(x))
 
 
-def _build_ffn(spec: Any, n_embd: int) -> tuple[nn.Module | None, bool]:
+def _build_ffn(spec: Any, n_embd: int) -> tuple[nn.Module | None, bool | str]:
     """The layer that one entry of GPTConfig.ffn asks for, and whether it has a gain."""
     if spec is None:
         return None, False
     options = dict(spec) if isinstance(spec, dict) else {"kind": spec}
     kind, rezero = options.pop("kind", None), options.pop("rezero", False)
-    _one_of("rezero", rezero, (False, True))
+    _one_of("rezero", rezero, (False, True, "channel"))
     make = kind if callable(kind) else _known_kind(kind, options)
     return make(n_embd, **options), rezero
 
@@ -701,12 +714,9 @@ class _Fused(torch.autograd.Function):
         )
 
 
-_BLOCK = {"cpu": 16, "cuda": 32}
-
-
 def _to_blocks(x: Tensor, parts: int) -> Tensor:
     """(token, feature) -> (block, feature, token of the block): a block stays in the cache."""
-    size = parts * _BLOCK[x.device.type]
+    size = parts * (16 if x.is_cpu else 32)
     return _stored(F.pad(x, (0, 0, 0, -len(x) % size)).unflatten(0, (-1, size)).mT)
 
 

@@ -314,8 +314,8 @@ class _Block(nn.Module):
         self.ffn, self.gain = None, None
         if ffn is not None:
             options: dict[str, Any] = dict(ffn) if isinstance(ffn, dict) else {"kind": ffn}
-            if _switch("rezero", options.pop("rezero", False)):
-                self.gain = nn.Parameter(torch.zeros(()))
+            if (rezero := options.pop("rezero", False)) == "channel" or _switch("rezero", rezero):
+                self.gain = nn.Parameter(torch.zeros(config.n_embd if rezero == "channel" else ()))
             self.ffn_norm = nn.LayerNorm(config.n_embd, bias=False)
             self.ffn = _build_ffn(config.n_embd, options)
 

@@ -26,6 +26,7 @@ arms = {
     "matrix_late": dict(ffn=[None, None] + ["matrix"] * 4),
     "local": dict(ffn="local"),
     "local_late": dict(ffn=ffn),
+    "local_late_wide": dict(ffn=[None, None] + [dict(kind="local", reach=3)] * 4),  # ours
     "result_two_states": dict(ffn=_early(_two, "result")),
     "result_four_states": dict(ffn=_early(_four, "result")),
     "arms_two_states": dict(ffn=_early(_two, "arms")),

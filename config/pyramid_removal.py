@@ -1,7 +1,7 @@
 """Do blocks 1-2 want a feed-forward layer at all? Remove it, or give it a gain that starts at zero.
 
 Reported at 1,000 steps, one seed: transformer 3.350, and the rest as noted below. No gain grew
-beyond 0.11. The page does not say which queens mask had the gain: one side is our choice.
+beyond 0.11. A gain for each channel (LayerScale) is a test that the page only names.
 Cost: about 7 minutes a run on two CPU cores.
 """
 
@@ -33,12 +33,15 @@ arms = {
     "wide": dict(ffn=[_wide] * 2 + ["matrix"] * 4),  # 3.547
     "gain_wide": dict(ffn=_gained(_wide)),
     "gain_matrix": dict(ffn=ffn),  # 3.192
+    "gain_channels": dict(ffn=[dict(kind="matrix", rezero="channel")] * 2 + ["matrix"] * 4),
     "gain_staircase": dict(ffn=_gained(_stairs)),  # 3.193
-    "gain_queens": dict(ffn=_gained(dict(kind="queens"))),  # 3.205
+    "gain_queens": dict(ffn=_gained(dict(kind="queens", sides=2))),  # 3.205
     "gain_triangle": dict(ffn=_gained(_wrap)),  # 3.212
     "gain_2of3": dict(ffn=_gained(_2of3)),  # 3.212
     "flat_gain_staircase": dict(_flat, ffn=_gained(_stairs, "mlp", side=27)),  # 3.408
-    "flat_gain_queens": dict(_flat, ffn=_gained(dict(kind="queens"), "mlp", side=27)),  # 3.417
+    "flat_gain_queens": dict(
+        _flat, ffn=_gained(dict(kind="queens", sides=2), "mlp", side=27)
+    ),  # 3.417
     "flat_gain_triangle": dict(_flat, ffn=_gained(_wrap, "mlp", side=64)),  # 3.385
     "flat_gain_2of3": dict(_flat, ffn=_gained(_2of3, "mlp", side=64)),  # 3.389
 }

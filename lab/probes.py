@@ -4,6 +4,8 @@
 """
 
 import itertools
+import math
+import random
 import re
 from argparse import Namespace
 from collections.abc import Callable, Iterator, Mapping
@@ -17,6 +19,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+import model_pyramid
 from checkpoint import Model, load_model
 from evaluate import score, token_losses
 from lab.tables import plus_minus
@@ -150,8 +153,13 @@ def _round(subject: Subject, options: Namespace) -> _Rows:
         ]
     }
 
+    def rounded_to(weight: Tensor, bits: int) -> Tensor:
+        if options.clip == "max" and bits > 1:
+            return round_to_grid(weight, bits, weight.abs().max())
+        return round_with_best_clip(weight, bits)
+
     def cost(bits: dict[Tensor, int], among: list[Tensor], where: str) -> str:
-        rise = subject.rise({w: round_with_best_clip(w, b) for w, b in bits.items()})
+        rise = subject.rise({w: rounded_to(w, b) for w, b in bits.items()})
         stored = sum(w.numel() * bits.get(w, 32) for w in among)
         return f"{rise:+.4f} ({stored:,} bits in {where})"
 
@@ -177,7 +185,7 @@ def _round(subject: Subject, options: Namespace) -> _Rows:
         for weight, rings in ringed.items():
             flat = weight.detach().flatten().clone()
             for third, b in zip(rings.flatten().argsort(stable=True).tensor_split(3), plan):
-                flat[third], stored = round_with_best_clip(flat[third], b), stored + b * len(third)
+                flat[third], stored = rounded_to(flat[third], b), stored + b * len(third)
             rounded[weight] = flat.view_as(weight)
         label = "output projections, centre to edge in thirds: {}, {}, {} bits".format(*plan)
         yield label, f"{subject.rise(rounded):+.4f} ({stored:,} bits in them)"
@@ -214,7 +222,8 @@ def _noise(subject: Subject, options: Namespace) -> _Rows:
         return x + options.value_noise * x.std(-1, keepdim=True) * torch.randn_like(x)
 
     def dropped(x: Tensor) -> Tensor:
-        return x * (torch.rand_like(x) >= options.drop)
+        gain = 1 / (1 - options.drop) if options.rescale and options.drop < 1 else 1
+        return gain * x * (torch.rand_like(x) >= options.drop)
 
     trials: dict[str, Callable[[], float]] = {
         f"weights times 1 + {options.weight_noise:g} ε": noisy_weights,
@@ -243,14 +252,18 @@ def _ablate(subject: Subject, options: Namespace) -> _Rows:
         inputs = {ffn: torch.arange(ffn.proj_out.in_features) for ffn in swept}  # head, sweep, line
         off = {f.proj_out: _zeroing(at[at // f.side % f.sweeps == s]) for f, at in inputs.items()}
         yield f"sweep {s + 1} off", f"{subject.rise(inputs=off):+.4f}"
+        louder = {ffn: partial(torch.mul, other=ffn.sweeps / (ffn.sweeps - 1)) for ffn in swept}
+        yield f"the others make up for sweep {s + 1}", f"{subject.rise(None, off, louder):+.4f}"
 
     blocks = {n: subject.model.blocks[n - 1] for n in ffns}
     squares = subject.mean_squares([block.ffn_norm for block in blocks.values()], [*ffns.values()])
     for (n, block), stream, output in zip(blocks.items(), squares, squares[len(ffns) :]):
-        gain = 1.0 if block.gain is None else block.gain.item()
-        if block.gain is not None:
-            yield f"gain in block {n}", f"{gain:.4f}"
-        size = abs(gain) * (output.mean() / stream.mean()).sqrt()
+        gain = 1.0 if block.gain is None else block.gain
+        if block.gain is not None and block.gain.dim():
+            yield f"gains in block {n} (RMS)", f"{block.gain.square().mean().sqrt():.4f}"
+        elif block.gain is not None:
+            yield f"gain in block {n}", f"{block.gain.item():.4f}"
+        size = ((gain**2 * output).mean() / stream.mean()).sqrt()
         yield f"FFN output / residual stream in block {n} (RMS)", f"{size:.4f}"
 
 
@@ -263,7 +276,8 @@ def _trim(subject: Subject, options: Namespace) -> _Rows:
         for ffn in ffns
         if ffn not in rings and hasattr(ffn, "fan_in") and ffn.fan_in.min() < ffn.fan_in.max()
     }
-    if not rings and not lines:
+    hidden = list(_trim_hidden_state(subject, options.blocks))
+    if not rings and not lines and not hidden:
         raise ValueError("only hexagons have rings, and only open triangles long and short lines")
 
     def cost(dropped: dict[Any, Tensor]) -> float:
@@ -271,12 +285,12 @@ def _trim(subject: Subject, options: Namespace) -> _Rows:
 
     def against_random(dropped: dict[Any, Tensor]) -> str:
         sizes = {ffn: len((rings | lines)[ffn]) for ffn in dropped}
-        random = mean(
+        by_lot = mean(
             cost({ffn: torch.randperm(sizes[ffn])[: len(at)] for ffn, at in dropped.items()})
             for _ in range(_DRAWS)
         )
         share = sum(map(len, dropped.values())) / sum(sizes.values())
-        return f"{cost(dropped):+.4f} (a random {share:.0%}: {random:+.4f})"
+        return f"{cost(dropped):+.4f} (a random {share:.0%}: {by_lot:+.4f})"
 
     for depth in range(1, min([3, *(int(r.max()) for r in rings.values())]) + 1) if rings else []:
         outer = {ffn: (r > r.max() - depth).nonzero()[:, 0] for ffn, r in rings.items()}
@@ -291,6 +305,26 @@ def _trim(subject: Subject, options: Namespace) -> _Rows:
     quarters = {ffn: (length - 1) * 4 // length.max() + 1 for ffn, length in lines.items()}
     yield from _sizes(subject, rings, "ring {}")
     yield from _sizes(subject, quarters, "lines in length quarter {}")
+    yield from hidden
+
+
+def _trim_hidden_state(subject: Subject, chosen: list[int] | None) -> _Rows:
+    """Zero the outer ring of what leaves each level of a pyramid, against as many random cells."""
+    if not hasattr(subject.model.config, "levels"):
+        return
+    levels, n_layer = model_pyramid._levels(subject.model.config), len(subject.model.blocks)
+    ends = {i * len(levels) // n_layer: i + 1 for i in range(n_layer)}  # each level's last block
+    for (radius, channels), n in zip(levels, ends.values()):
+        if radius and (not chosen or n in chosen):
+            cells = model_pyramid._hexagon(radius)
+            rim = torch.tensor([max(abs(q), abs(r), abs(q + r)) == radius for q, r in cells])
+            outer, *others = (
+                subject.rise(outputs={subject.model.blocks[n - 1]: _zeroing(features)})
+                for at in [rim, *(rim[torch.randperm(len(rim))] for _ in range(_DRAWS))]
+                for features in [at.repeat_interleave(channels)]
+            )
+            cell = f"{outer:+.4f} (a random {rim.float().mean():.0%}: {mean(others):+.4f})"
+            yield f"hidden state's outer ring, after block {n}", cell
 
 
 def _sizes(subject: Subject, places: dict[Any, Tensor], label: str) -> _Rows:
@@ -376,6 +410,15 @@ def _arithmetic(subject: Subject, options: Namespace) -> _Rows:
     for name, signs in [("addition", "+"), ("multiplication", "*"), ("all", "+*")]:
         if marks := [right[question] for question in right if set(signs) & set(question)]:
             yield name, f"{mean(marks):.1%} ({sum(marks)} of {len(marks)})"
+
+    digits = max(len(n) for question in answers | trained for n in re.findall(r"\d+", question))
+    dice = random.Random(0)
+    pairs = [[dice.randrange(10**digits, 10 ** (digits + 1)) for _ in "ab"] for _ in range(100)]
+    for name, sign, operation in [("addition", "+", sum), ("multiplication", "*", math.prod)]:
+        larger = {f"{a}{sign}{b}=": str(operation([a, b])) for a, b in pairs}
+        answers |= larger
+        marks = [not tokenizer.unknown(question) and is_right(question) for question in larger]
+        yield f"{digits + 1}-digit {name}", f"{mean(marks):.1%} ({sum(marks)} of {len(marks)})"
 
 
 PROBES: dict[str, Callable[[Subject, Namespace], _Rows]] = {

@@ -172,9 +172,9 @@ def staircase(h, s, run, rise, anchor):
     return _each_cell(h, cell)
 
 
-def local(h, dx, dy, move):
+def local(h, dx, dy, move, reach=None):
     def cell(M, m, x, y):
-        half = round((m / 3 - 1) / 2)
+        half = round((m / 3 - 1) / 2) if reach is None else reach
         cx, cy = (x + dx, y + dy) if move == "result" else (x, y)
         terms = [M(y + dy, cx + d) * M(cy + d, x + dx) for d in range(-half, half + 1)]
         return sum(terms) / math.sqrt(len(terms))

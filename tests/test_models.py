@@ -77,6 +77,19 @@ def test_every_kind_is_causal_trains_and_samples(tiny, tmp_path, capsys, model, 
     assert not torch.allclose(logits[0, 3:], logits[1, 3:])
 
 
+@pytest.mark.parametrize("model", MODELS)
+def test_a_gain_for_each_channel_starts_at_zero(model):
+    sizes = dict(n_layer=1, n_embd=8, ffn=dict(kind="mlp", rezero="channel"))
+    block, x = (
+        build_model(Config(model=model, model_args=sizes), 11).blocks[0],
+        torch.randn(1, 3, 8),
+    )
+    assert not block.gain.any()
+    without = block(x)
+    block.gain.data[2] = 1
+    assert (block(x) != without).any(1)[0].tolist() == [i == 2 for i in range(8)]
+
+
 @pytest.mark.parametrize("path", sorted((ROOT / "config").glob("*.py")), ids=lambda path: path.stem)
 def test_every_arm_builds(path):
     for arm in [None, *read_config_file(path).get("arms", {})]:

@@ -87,6 +87,13 @@ def test_sixteen_bits_change_almost_nothing_and_two_bits_a_lot(trained, probed):
             block.ffn.proj_out.weight.copy_(round_with_best_clip(block.ffn.proj_out.weight, 2))
 
     assert rows["2 bits: output projections"][0] == rise(trained, round_outputs)
+
+    def by_the_largest(model):
+        for weight in (block.ffn.proj_out.weight for block in model.blocks):
+            weight.copy_((weight / weight.abs().max()).round() * weight.abs().max())
+
+    rows = probed("round", trained, "--bits=2", "--clip=max")
+    assert rows["2 bits: output projections"][0] == rise(trained, by_the_largest)
     assert before == {path: path.read_bytes() for path in trained.iterdir()}
 
 
@@ -99,6 +106,41 @@ def test_noise_is_seeded_and_none_costs_nothing(trained, probed):
     _, *quiet = probed("noise", trained, "--weight_noise=0", "--value_noise=0", "--drop=0").values()
     _, *loud = probed("noise", trained, trained / "best.pt").values()
     assert quiet == [[0]] * 3 and all(a == b > 0.005 for a, b in loud)
+
+
+def test_rescaling_keeps_the_mean_of_dropped_values(trained, probed, monkeypatch):
+    monkeypatch.setattr(torch, "rand_like", torch.ones_like)  # so nothing is dropped
+
+    def doubled(model):
+        for norm in (m for m in model.modules() if isinstance(m, torch.nn.LayerNorm)):
+            norm.weight *= 2
+
+    rows = probed("noise", trained, "--drop=0.5", "--rescale")
+    assert rows["50% of values dropped"] == [rise(trained, doubled)]
+
+
+def test_sweeps_of_several_heads_and_gains_of_channels(train_one, probed):
+    layer = dict(kind="triangle", side=4, heads=2, rezero="channel")
+    folder = train_one("--model=shapes", f"--ffn={layer}")
+
+    def two_of_three(model):
+        model.blocks[0].ffn.proj_out.weight.view(16, 2, 3, 4).mul_(
+            torch.tensor([[1.5], [0], [1.5]])
+        )
+
+    rows, gain = probed("ablate", folder), load_checkpoint(folder)["model"]["blocks.0.gain"]
+    assert rows["the others make up for sweep 2"] == [rise(folder, two_of_three)]
+    assert rows["gains in block 1 (RMS)"] == [pytest.approx(gain.norm().item() / 4, abs=1e-4)]
+
+
+def test_rings_of_the_hidden_state(train_one, probed):
+    def keep_the_centre(model):
+        centre = (torch.arange(7) == 3).repeat_interleave(4)
+        model.norm.register_forward_pre_hook(lambda _, inputs: inputs[0] * centre)
+
+    folder = train_one(*SMALL_PYRAMID, "--ffn=matrix")
+    row = probed("trim", folder)["hidden state's outer ring, after block 2"]
+    assert row[:2] == [rise(folder, keep_the_centre), 86]
 
 
 def test_an_ablated_layer_equals_a_removed_one(trained, probed):
@@ -176,7 +218,22 @@ def test_exact_match_counts_only_whole_answers_to_unseen_problems(train_one, tmp
     run(prepare, *files, "--out_dir", tmp_path / "data")
     folder = train_one(f"--dataset={tmp_path / 'data'}", "--max_iters=150", "--eval_interval=150")
     expected = {"addition": [50, 1, 2], "multiplication": [0, 0, 1], "all": [33.3, 1, 3]}
+    expected |= {"2-digit addition": [0, 0, 100], "2-digit multiplication": [0, 0, 100]}
     assert probed("arithmetic", folder) == expected
+
+
+def test_larger_numbers_are_asked_and_marked(train_one, tmp_path, probed, monkeypatch):
+    def adder(model, prompt, *args, **options):  # it adds, whatever the sign
+        a, b = map(int, re.findall(r"\d+", tokenizer.decode(prompt)))
+        return tokenizer.encode(f"{a + b}\n").tolist()
+
+    lines = (f"{a}+{b}={a + b}\n{a}*{b}={a * b}\n" for a in range(10) for b in range(10))
+    (tmp_path / "sums.txt").write_text("".join(lines))
+    folder = train_one(f"--dataset={tmp_path / 'sums.txt'}", "--max_iters=1")
+    _, tokenizer = load_model(load_checkpoint(folder))
+    monkeypatch.setattr("lab.probes.generate", adder)
+    rows = probed("arithmetic", folder)
+    assert (rows["2-digit addition"][0], rows["2-digit multiplication"][0]) == (100, 0)
 
 
 @pytest.mark.parametrize(

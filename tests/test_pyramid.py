@@ -116,6 +116,11 @@ def test_local_matches_loops(side, move):
         matches(layer, loops.local, *offset, move)
 
 
+@pytest.mark.parametrize("reach", [0, 3])
+def test_the_local_products_reach(reach):
+    matches(FFNS["local"](6, side=7, reach=reach).double(), loops.local, 0, 0, "result", reach)
+
+
 @pytest.mark.parametrize("side", [4, 5])
 @pytest.mark.parametrize("sides", [1, 2])
 def test_queens_match_loops(side, sides):
@@ -174,6 +179,16 @@ def test_hex_matches_loops(shared, normalize):
     layer(x)
     assert seen == [len(layer.rings)]
     assert layer.rings.tolist() == [loops.ring(*c) for c in loops.hexagon(2) for _ in range(6)]
+
+
+def test_the_pages_own_hex_starts_louder_and_adds_its_bias_last():
+    x = torch.randn(64, 592)
+    ours, pages = FFNS["hex"](592), FFNS["hex"](592, start="normal", bias="after")
+    assert ours(x).std() < 0.12 and 0.5 < pages(x).std() < 0.65
+    ours.load_state_dict(pages.state_dict() | {"bias": ours.bias})
+    nn.init.normal_(pages.bias)
+    torch.testing.assert_close(pages(x), ours(x) + pages.bias.flatten())
+    torch.testing.assert_close(torch.func.vmap(pages)(x), pages(x))
 
 
 @pytest.mark.parametrize("block, fine, coarse, read", [(1, 12, 6, 377), (3, 6, 3, 107)])
@@ -333,6 +348,7 @@ def test_a_gain_of_zero_equals_a_removed_layer():
         (dict(ffn={"kind": "square", "side": 4}), "odd"),
         (dict(ffn={"kind": "staircase", "tilts": [2]}), "-1, 0, 1"),
         (dict(ffn={"kind": "staircase", "run": 0}), "run"),
+        (dict(ffn={"kind": "local", "reach": 5}), "below half"),
         (dict(ffn={"kind": "queens", "side": 3}), "at least 4"),
         (dict(ffn={"kind": "queens", "side": 4, "placement": 2}), "below 2"),
         (dict(ffn="hex", n_embd=184), "pyramid"),

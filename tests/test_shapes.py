@@ -1,3 +1,4 @@
+import copy
 import itertools
 import math
 
@@ -175,6 +176,15 @@ def test_ring_dropout_cuts_whole_outer_rings_in_training_only():
     assert torch.equal(cut, whole * (layer.rings <= last_ring))
     assert last_ring.unique().tolist() == [0, 1, 2, 3, 4]
     assert (last_ring < 4).float().mean() == pytest.approx(0.25, abs=0.04)
+
+
+@pytest.mark.parametrize("wrap, rings", [(False, 1), (False, 3), (False, 7), (True, 2)])
+def test_a_trimmed_hexagon_is_the_whole_one_with_zeros_in_its_outer_rings(wrap, rings):
+    whole, x = FFNS["hexconv"](6, radius=4, wrap=wrap, fan_in_power=0.5).double(), tokens(3)
+    trimmed = copy.deepcopy(whole).trim(rings)
+    whole.proj_out.weight.data[:, whole.rings > whole.outer_ring - rings] = 0
+    loops.assert_same(trimmed(x), whole(x), [x])
+    assert trimmed.proj_out.weight.all() and (wrap or trimmed.length < whole.length)
 
 
 def test_blocks_take_their_own_layers():

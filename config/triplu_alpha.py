@@ -1,0 +1,14 @@
+"""How much does TriPLU's α matter, at a constant learning rate?
+
+Reported: a fixed scale narrows the gap at a high rate; the paper sweeps the rate with α = 1, and
+screened other values that it does not list. These are ours. The default at this width is 13.
+Cost: 30 runs of triplu_bpe_cpu.py's size.
+"""
+
+base = "triplu_bpe_cpu.py"
+
+learning_rates = [3e-4, 3e-3]
+arms = {
+    f"alpha_{alpha}": dict(ffn=dict(kind="triplu", hidden=216, alpha=alpha))
+    for alpha in (13, 1, 4, 40, 130)
+}
