@@ -4,6 +4,7 @@ ckpt.pt        the latest weights, and all that resuming needs
 best.pt        the weights with the lowest validation loss
 metrics.jsonl  a line for each evaluation
 result.json    how the run ended
+packed.pt      best.pt in few bits, if quantize.py has been run
 """
 
 import hashlib
@@ -33,7 +34,7 @@ import hardware
 from configurator import Config, model_file
 from lab import guests
 from prepare import Dataset, dataset_for
-from quantize import few_bit_weights
+from quantize import disturb_values, few_bit_weights, unpack
 from tokenizer import Tokenizer
 
 __all__ = [  # the rest is train.py's bookkeeping
@@ -43,7 +44,7 @@ __all__ = [  # the rest is train.py's bookkeeping
 ]
 
 _CHECKPOINT_FORMAT, _JSON_FORMAT = 2, 1
-_RUN_FILES = ("ckpt.pt", "best.pt", "metrics.jsonl", "result.json", "loss.png")
+_RUN_FILES = ("ckpt.pt", "best.pt", "metrics.jsonl", "result.json", "loss.png", "packed.pt")
 Model = Any  # the GPT of any model file: they share an interface, not a base class
 
 
@@ -97,14 +98,17 @@ def load_model(
     tokenizer = Tokenizer.from_dict(checkpoint["tokenizer"])
     model = build_model(config, len(tokenizer.tokens))
     load_weights(model, checkpoint)
-    if config.weight_bits:
+    if config.weight_bits and "packed" not in checkpoint:  # rounding twice would change them
         model.load_state_dict(few_bit_weights(model, config.weight_bits), strict=False)
+    disturb_values(model, config.activation_bits)
     return model.to(device).eval(), tokenizer
 
 
 def load_weights(model: Model, checkpoint: dict[str, Any]) -> None:
+    packed = checkpoint.get("packed", {})
+    rounded = {name: unpack(packed[name], checkpoint["config"]["weight_bits"]) for name in packed}
     try:
-        model.load_state_dict(checkpoint["model"])
+        model.load_state_dict(checkpoint["model"] | rounded)
     except RuntimeError as error:
         cause = str(error).splitlines()[1].strip()
         raise ValueError(f"the model file has changed since this checkpoint: {cause}") from error
@@ -142,12 +146,15 @@ def starting_point(config: Config) -> Start:
             raise ValueError(
                 f"fine-tuning would replace {config.init_from}; give another --out_dir"
             )
+        if "packed" in saved:
+            raise ValueError("fine-tuning needs the precise weights of best.pt, not packed ones")
         origin = _digest(str([weight.double().sum().item() for weight in saved["model"].values()]))
     if saved and origin:  # the shape is the source's, and only dropout is the config's
         old = guests.vouched_for(saved, config.ffn_file)["config"]
         shape = old["model_args"] | {"dropout": config.model_args.get("dropout", 0.0)}
         config = replace(config, model=old["model"], block_size=old["block_size"], model_args=shape)
         config.weight_bits = config.weight_bits or old["weight_bits"]
+        config.activation_bits = config.activation_bits or old.get("activation_bits", 0)
         saved, tokenizer = saved | {"config": old}, Tokenizer.from_dict(saved["tokenizer"])
     with hardware.first_process_first() as is_first:
         data = dataset_for(config, tokenizer, check=is_first)
@@ -167,8 +174,9 @@ def _changes_since(start: Start, saved: dict[str, Any], model: Model) -> dict[st
             f"tokens that {saved['config']['dataset']} did); restore it, or train from scratch"
         )
     fixed = {"model", "seed", "block_size", "optimizer", "decay_all", "weight_bits"}
-    fixed |= saved["config"]["model_args"].keys()
-    before, now = (s["model_args"] | s for s in (saved["config"], full_config(config, model)))
+    fixed |= {"activation_bits", *saved["config"]["model_args"]}
+    old = vars(Config()) | saved["config"]  # a key that is newer than the run was at its default
+    before, now = (s["model_args"] | s for s in (old, full_config(config, model)))
     changes = {
         key: f"{key} was {before[key]!r} and is now {now[key]!r}"
         for key in now
@@ -474,7 +482,8 @@ def load_checkpoint(path: str | Path) -> dict[str, Any]:
     if (path / "study.json").exists() and not (path / "ckpt.pt").exists():
         raise ValueError(f"{path} holds a study; name one of the run folders inside it")
     if path.is_dir():  # a run stopped before its first evaluation has only the latest
-        path /= "best.pt" if (path / "best.pt").exists() else "ckpt.pt"
+        found = [name for name in ("best.pt", "ckpt.pt", "packed.pt") if (path / name).exists()]
+        path /= found[0] if found else "ckpt.pt"
     if not path.exists():
         raise ValueError(f"no checkpoint at {path}; train first, or check --out_dir")
     try:

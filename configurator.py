@@ -63,6 +63,10 @@ class Config:
     wandb_project: str = "nanopoly"
     wandb_run_name: str = ""  # by default the name of out_dir
     ffn_file: str | list[str] = ""  # the code of a checkpoint's own layer, to fine-tune it
+    activation_bits: int = 0  # round the values, that is each LayerNorm's output: 2 to 16; 0: off
+    value_noise: float = 0.0  # in training, add noise of this many σ to the values
+    value_dropout: float = 0.0  # in training, drop this share of the values
+    weight_noise: float = 0.0  # in training, multiply every weight by 1 + this × ε
 
     def __post_init__(self) -> None:
         for key in ("dataset", "data_dir", "out_dir", "init_from", "tokenizer_from"):
@@ -78,6 +82,10 @@ class Config:
             raise ValueError(f"beta1 and beta2 must be below 1, not {self.beta1} and {self.beta2}")
         if self.weight_bits not in (1.58, *range(17)):
             raise ValueError("weight_bits must be 0 (off), 1, 1.58 (three values) or 2 to 16")
+        if self.activation_bits not in (0, *range(2, 17)):
+            raise ValueError("activation_bits must be 0 (off) or 2 to 16")
+        if self.value_dropout >= 1:
+            raise ValueError(f"value_dropout must be below 1, not {self.value_dropout}")
 
 
 # What a config file may say to study.py. A single run passes over these.
@@ -96,7 +104,7 @@ _LIMITS = {
     **dict.fromkeys(["n_embd", "n_head", "attn_width"], 16_384),
     **dict.fromkeys(["batch_size", "block_size", "gradient_accumulation_steps"], 10**6),
     **dict.fromkeys(["max_iters", "warmup_iters"], 10**15),
-    **dict.fromkeys(["learning_rate", "min_lr", "grad_clip"], 1e30),
+    **dict.fromkeys(["learning_rate", "min_lr", "grad_clip", "value_noise", "weight_noise"], 1e30),
     **dict(n_layer=1000, weight_decay=10**6, seed=2**64 - 1),
 }
 

@@ -4,7 +4,10 @@ import runpy
 import sys
 from pathlib import Path
 
-_SCRIPTS = ("prepare", "train", "sample", "evaluate", "study", "probe", "bench", "math_shapes")
+_SCRIPTS = (
+    *("prepare", "train", "sample", "evaluate", "quantize"),
+    *("study", "probe", "bench", "math_shapes"),
+)
 
 
 def main() -> None:

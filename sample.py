@@ -18,6 +18,7 @@ from torch import Tensor
 from checkpoint import Model, load_checkpoint, load_model
 from configurator import run_command
 from hardware import choose_device
+from lab.integer import IntegerGPT
 from recipes import read_text
 from tokenizer import Tokenizer
 
@@ -144,6 +145,7 @@ def main(argv: list[str]) -> None:
     add("--seed", type=int, default=1)
     add("--ffn_file", action="append", default=[], help="the code of the model's own layer, if any")
     add("--device", default="auto")
+    add("--integer", action="store_true", help="compute the logits in whole numbers, on the CPU")
     args = parser.parse_args(argv)
     for flag in ("max_new_tokens", "num_samples", "temperature", "top_k"):
         if not 0 <= getattr(args, flag) < math.inf:
@@ -153,6 +155,8 @@ def main(argv: list[str]) -> None:
 
     saved, device = load_checkpoint(args.out_dir), choose_device(args.device)
     model, tokenizer = load_model(saved, device, args.ffn_file)
+    if args.integer:
+        model = IntegerGPT(model, saved["config"])
     # Under an ASCII locale, Python hands over a flag's other bytes still escaped.
     start, *stop = (
         text.encode(errors="surrogateescape").decode(errors="replace")

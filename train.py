@@ -26,7 +26,7 @@ from configurator import Config, load_config, parse_flags, run_command
 from evaluate import capped, score
 from optimizers import build_optimizers, set_hyperparameters
 from prepare import Dataset
-from quantize import FewBit
+from quantize import as_configured
 
 
 def train(config: Config) -> dict[str, Any]:
@@ -83,7 +83,7 @@ class Trainer:
         self.why_uncompiled = hardware.why_not_compile(config, self.device, self.n_parameters)
         self.dtype = hardware.choose_dtype(config.dtype, self.device, not self.why_uncompiled)
         # `network` is the model as it is evaluated, and `_forward` as it is trained.
-        self.network = FewBit(self.model, config.weight_bits) if config.weight_bits else self.model
+        self.network = as_configured(self.model, config)
         self._forward: Any = self.network
         if not self.why_uncompiled:
             self._forward = hardware.compiled(self.network, by_block=config.compile == "blocks")
