@@ -97,6 +97,8 @@ STUDY_KEYS: dict[str, Any] = {
     "tuning_seed": int,
     "unit": Literal["nats", "bpc", "bpb"],
     "target_loss": float,
+    "split": Literal["val", "heldout"],
+    "corrected": bool,
 }
 
 # Past these, a number overflows, or the model takes for ever to build.

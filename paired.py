@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from statistics import NormalDist
 
 import numpy as np
 
@@ -17,11 +18,12 @@ def mean_and_margin(values: Sequence[float], comparisons: int = 1) -> tuple[floa
     return mean, _t(n - 1, 1 - 0.05 / comparisons) * float(np.std(values, ddof=1)) / math.sqrt(n)
 
 
-def seeds_needed(values: Sequence[float]) -> float:
+def seeds_needed(values: Sequence[float], comparisons: int = 1) -> float:
     """About how many would show a gap of this size and spread, in four studies out of five."""
     mean, spread = float(np.mean(values)), float(np.std(values, ddof=1))
-    # 2.8 is the normal distribution's 97.5% point plus its 80% point; Student's t costs 2 more.
-    return math.ceil((2.8 * spread / mean) ** 2) + 2 if mean else math.inf
+    clear, likely = map(NormalDist().inv_cdf, (1 - 0.025 / comparisons, 0.8))
+    # The last term is what Student's t costs over a normal distribution.
+    return math.ceil(((clear + likely) * spread / mean) ** 2 + clear**2 / 2) if mean else math.inf
 
 
 def grouped_mean_and_margin(values: np.ndarray, groups: np.ndarray) -> tuple[float, float | None]:

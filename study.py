@@ -14,6 +14,8 @@ Study keys (all but the last three can also be set in the config):
     --tuning_seed=0         that seed
     --learning_rates=A,B    train every arm at each rate and seed, and compare each at its best
     --unit=nats|bpc|bpb     per token, or bits per character or per byte
+    --split=val|heldout     the text on which the arms are compared
+    --corrected             widen the intervals, so that 95% holds for all the arms at once
     --target_loss=LOSS      count the tokens and seconds that it takes to get there
     --jobs=N                runs side by side (default: one for each core, or each GPU)
     --solo                  one run at a time, so that the times count
@@ -70,6 +72,7 @@ class _Planner:
             Path(path).stem if arm is None else arm: load_config(path, arm, flags) for arm in arms
         }
         self.described: dict[str, tuple[ckpt.Start, dict[str, Any]]] = {}
+        self.trials: dict[tuple[str, str], Job] = {}
         self.facts = [self.job(arm, c, 0, "").facts for arm, c in self.configs.items()]
         if len({arm["scored_text"] for arm in self.facts}) > 1:
             raise ValueError(
@@ -99,6 +102,8 @@ class _Planner:
                 self.job(arm, _with(self.configs[arm], key, value), seed, _label(key, value))
                 for arm, value in wanted
             ]
+            # The best run of the last key may be one of this key's too.
+            jobs = [self.trials.setdefault((j.facts["arm"], j.facts["identity"]), j) for j in jobs]
             run(jobs)
             _require_no_crash(jobs)
             for (arm, value), record in zip(wanted, map(Job.record, jobs)):
@@ -207,6 +212,9 @@ def main(argv: list[str]) -> None:
     rates = _numbers("learning_rates", asked["learning_rates"] or [], float)
     target = convert("target_loss", asked["target_loss"], float | None)
     unit = convert("unit", asked["unit"] or "nats", STUDY_KEYS["unit"])
+    split = convert("split", asked["split"] or "val", STUDY_KEYS["split"])
+    corrected = convert("corrected", asked["corrected"] or False, bool)
+    comparisons = max(len(arms) - 1, 1) if corrected else 1
     solo = convert("solo", flags.pop("solo", False), bool)
     most_at_once = convert("jobs", flags.pop("jobs", None), int | None)
     if most_at_once is not None and most_at_once < 1:
@@ -230,6 +238,8 @@ def main(argv: list[str]) -> None:
     output, name = sys.stdout, Path(path).stem
     with redirect_stdout(sys.stderr if only_print else output):
         plan = _Planner(path, arms, flags)
+        if any(split not in start.data.splits for start, _ in plan.described.values()):
+            raise ValueError("this dataset has no heldout text; see prepare.py --heldout")
         for key, values in tune.items():  # a mistake in a later key must show now
             for (arm, config), value in itertools.product(plan.configs.items(), values):
                 plan.job(arm, _with(config, key, value), tuning_seed, "")
@@ -253,6 +263,7 @@ def main(argv: list[str]) -> None:
                 print("every run is done; for the table, leave out --commands")
                 return
             study: dict[str, Any] = dict(name=name, command=argv, unit=unit, target_loss=target)
+            study |= dict(split=split, comparisons=comparisons)
             study |= dict(tuning=tuning, tuning_seed=tuning_seed) if tuning else {}
             _report(study | dict(runs=[job.record() for job in jobs]), plan.out_dir)
     _require_no_crash(jobs)

@@ -286,11 +286,12 @@ def _rescale(block: Any, factor: Any, gelu_weight: Tensor) -> None:
         raise ValueError("rescale needs a layer that ends in a Linear, which reads more than zeros")
     wanted = factor * F.gelu(F.linear(x, gelu_weight)).square().mean().sqrt()
     proj_out[0].register_buffer("alpha", wanted / sizes[0])  # a checkpoint keeps it
-    proj_out[0].register_forward_pre_hook(_times_alpha)
+    # Not a hook: torch.compile overlooks those, and would reuse the graph of a model without one.
+    proj_out[0].forward = partial(_times_alpha, proj_out[0])  # type: ignore[method-assign]
 
 
-def _times_alpha(proj_out: Any, args: tuple[Tensor]) -> Tensor:
-    return proj_out.alpha * args[0]
+def _times_alpha(proj_out: Any, h: Tensor) -> Tensor:
+    return type(proj_out).forward(proj_out, proj_out.alpha * h)
 
 
 # ---- Checking it ----

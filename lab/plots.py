@@ -58,7 +58,7 @@ def plot_study(study: dict[str, Any], path: Path) -> None:
         _difference(gaps, number, arm, arms[0], unit, style)
     by_step.xaxis.set_major_locator(MaxNLocator(6, integer=True))
     _tidy(by_step, "step", f"validation loss ({UNITS[unit]})")
-    _tidy(gaps, "best loss minus the first arm's", "")
+    _tidy(gaps, f"{'best' if arms[0].split == 'val' else 'heldout'} loss minus the first arm's", "")
     by_step.set_title("Mean and range over seeds", fontsize=10)
     gaps.set_title("Each seed, and the mean's 95% interval", fontsize=10)
     gaps.axvline(0, color="0.5", linewidth=0.8, zorder=1)
@@ -100,7 +100,7 @@ def _difference(
     beside = dict[str, Any](transform=axes.get_yaxis_transform(), clip_on=False)
     axes.plot([-0.1, -0.02], [row, row], linewidth=2, scalex=False, **style, **beside)
     if arm is not baseline and (gaps := arm.differences(baseline, unit)):
-        mean, margin = mean_and_margin(gaps)
+        mean, margin = mean_and_margin(gaps, arm.comparisons)
         axes.errorbar(mean, row, xerr=margin, marker="D", ms=5, capsize=3, color=style["color"])
         axes.plot(gaps, [row + 0.18] * len(gaps), "|", markersize=6, color=style["color"])
     axes.text(1.02, row, verdict(arm, baseline, unit), va="center", color="0.35", size=9, **beside)

@@ -5,7 +5,7 @@ result.json with `arm`, `seed`, `learning_rate`, its costs and its timing added.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import mean
 from typing import Any
 
@@ -28,6 +28,8 @@ class Arm:
 
     name: str
     runs: list[Run]
+    split: str = "val"  # the text that judges it
+    comparisons: int = 1  # how many intervals must hold at once
 
     @property
     def learning_rate(self) -> float:
@@ -36,7 +38,7 @@ class Arm:
     def best_losses(self, unit: str) -> dict[int, float]:
         """By seed, of the runs that finished."""
         finished = (run for run in self.runs if run["status"] == "finished")
-        return {run["seed"]: run["best"][loss_key(unit)] for run in finished}
+        return {run["seed"]: run["best"][loss_key(unit, self.split)] for run in finished}
 
     def differences(self, baseline: "Arm", unit: str) -> list[float]:
         """Seed by seed. Empty if a run broke: survivors alone would flatter an unstable arm."""
@@ -47,9 +49,10 @@ class Arm:
 
 def _arms_by_rate(study: dict[str, Any]) -> dict[str, list[Arm]]:
     grouped: dict[str, dict[float, Arm]] = {}
+    rules = study.get("split", "val"), study.get("comparisons", 1)
     for run in study["runs"]:
         rates = grouped.setdefault(run["arm"], {})
-        rates.setdefault(run["learning_rate"], Arm(run["arm"], [])).runs.append(run)
+        rates.setdefault(run["learning_rate"], Arm(run["arm"], [], *rules)).runs.append(run)
     return {name: list(rates.values()) for name, rates in grouped.items()}
 
 
@@ -57,7 +60,7 @@ def best_arms(study: dict[str, Any]) -> list[Arm]:
     """Each arm at its own best rate: the most seeds finished, and then the lowest mean loss."""
 
     def rank(arm: Arm) -> tuple[int, float]:
-        losses = arm.best_losses(study["unit"]).values()
+        losses = replace(arm, split="val").best_losses(study["unit"]).values()
         return -len(losses), mean(losses) if losses else math.inf
 
     return [min(arms, key=rank) for arms in _arms_by_rate(study).values()]
@@ -71,7 +74,7 @@ def verdict(arm: Arm, baseline: Arm, unit: str) -> str:
         return "baseline"
     if arm.runs[0]["identity"] == baseline.runs[0]["identity"]:
         return "same settings as the baseline"
-    gap, margin = mean_and_margin(arm.differences(baseline, unit))
+    gap, margin = mean_and_margin(arm.differences(baseline, unit), arm.comparisons)
     if margin is None:
         return "one seed: noise unknown"
     return "within noise" if abs(gap) <= margin else "better" if gap < 0 else "worse"
@@ -79,13 +82,16 @@ def verdict(arm: Arm, baseline: Arm, unit: str) -> str:
 
 def format_study(study: dict[str, Any]) -> str:
     arms, unit = best_arms(study), study["unit"]
-    losses = [loss for arm in arms for loss in arm.best_losses(unit).values()]
+    losses = [loss for arm in arms for loss in replace(arm, split="val").best_losses(unit).values()]
     target = study["target_loss"] or max(losses, default=0)  # by default one that every run reaches
     seeds = ", ".join(str(run["seed"]) for run in arms[0].runs)
+    whose = "best losses" if arms[0].split == "val" else "heldout losses"
+    widened = f", corrected for {arms[0].comparisons} comparisons" * (arms[0].comparisons > 1)
     parts = [
         f"# {escape(study['name'])}",
-        f"Validation loss in {UNITS[unit]}, seeds {seeds}. The difference is of the best losses, "
-        f"from {escape(arms[0].name)} at the same seed, with a 95% interval; below 0 is better.",
+        f"Validation loss in {UNITS[unit]}, seeds {seeds}. The difference is of the {whose}, "
+        f"from {escape(arms[0].name)} at the same seed, with a 95% interval{widened}; "
+        "below 0 is better.",
         format_table([_loss_row(arm, arms[0], unit) for arm in arms]),
         *_unsettled(arms, unit),
         f"Costs, as means over the seeds. The target loss is {target:.4f}.",
@@ -112,7 +118,7 @@ def _unsettled(arms: list[Arm], unit: str) -> list[str]:
         f"{escape(arm.name)} {f'about {n}' if n <= 1000 else 'over 1,000'}"
         for arm in arms
         if verdict(arm, arms[0], unit) == "within noise"
-        for n in [seeds_needed(arm.differences(arms[0], unit))]
+        for n in [seeds_needed(arm.differences(arms[0], unit), arm.comparisons)]
     ]
     return [f"Seeds that would settle a gap of that size: {'; '.join(needs)}."] if needs else []
 
@@ -152,7 +158,7 @@ def _loss_row(arm: Arm, baseline: Arm, unit: str) -> dict[str, str]:
         "best": " ".join(best),
         "final": " ".join(final),
         "heldout": "-" if None in heldout else f"{mean(heldout):.4f}",
-        "difference": plus_minus(*mean_and_margin(gaps)) if gaps else "-",
+        "difference": plus_minus(*mean_and_margin(gaps, arm.comparisons)) if gaps else "-",
         "wins": "-" if arm is baseline else f"{wins} of {len(arm.runs)}",
         "verdict": verdict(arm, baseline, unit),
     }

@@ -119,14 +119,21 @@ def test_another_model_says_which_keys_it_drops(tiny, capsys):
 @pytest.mark.parametrize("kind", ["swiglu", "model_shapes:tetrahedron", "mine.py:Llama"])
 def test_rescale_makes_what_proj_out_reads_as_large_as_a_gelus_output(kind, factor):
     def size(ffn):
-        layer, seen = built(ffn, out_std=0).blocks[0].ffn, []
+        layer = built(ffn, out_std=0).blocks[0].ffn
         last = layer.down if hasattr(layer, "down") else layer.proj_out
-        last.register_forward_hook(lambda _, inputs, y: seen.append(inputs[0]))
-        layer(torch.randn(500, 96))
-        return seen[0].square().mean().sqrt().item()
+        last.weight = torch.nn.Parameter(torch.eye(last.in_features))  # so it gives what it reads
+        return layer(torch.randn(500, 96)).square().mean().sqrt().item()
 
     assert size(dict(kind=kind, rescale=factor)) == pytest.approx(factor * size("mlp"), rel=0.1)
     assert size(kind) < 0.3 * size("mlp")
+
+
+def test_a_rescaled_layer_does_not_get_the_compiled_code_of_a_plain_one():
+    torch.compiler.reset()
+    x = torch.randn(5, 96)
+    for ffn in ("swiglu", dict(kind="swiglu", rescale=True)):
+        layer = built(ffn).blocks[0].ffn
+        assert torch.equal(torch.compile(layer, backend="eager", fullgraph=True)(x), layer(x))
 
 
 def test_the_multiplier_is_fixed_and_stored(tiny):

@@ -362,6 +362,16 @@ def test_a_gap_within_noise_says_how_many_seeds_would_settle_it():
     assert 0.72 < np.mean([sum(mean_and_margin(one)) < 0 for one in studies]) < 0.9
 
 
+def test_a_study_can_judge_on_heldout_text_with_corrected_intervals(config, tiny, tmp_path):
+    stored = made_up({("base", 1): [2.0, 2.0, 2.0], ("new", 1): [2.1, 2.1, 2.1]})
+    for run_, gap in zip(stored["runs"][3:], (-0.08, -0.1, -0.12)):
+        run_["best"]["heldout_loss"] = 2.1 + gap
+    rules = [{}, dict(split="heldout"), dict(split="heldout", comparisons=5)]
+    verdicts = [rows_of(format_study(stored | rule), "new")[0][-1] for rule in rules]
+    assert verdicts == ["worse", "better", "within noise"]
+    assert "no heldout" in refusal(study, config, *tiny, "--split=heldout", f"--out_dir={tmp_path}")
+
+
 def test_several_comparisons_widen_an_interval():
     values = np.arange(5.0)  # Student's t with 4 degrees has 99% within 4.604
     assert mean_and_margin(values, 5)[1] == pytest.approx(4.604 * 0.5**0.5, rel=1e-3)

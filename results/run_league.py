@@ -1,0 +1,100 @@
+"""Run the five rules of config/league.py, and keep each stage's study in results/.
+
+    python results/run_league.py                   # from the top folder; every stage in turn
+    python results/run_league.py half --jobs=4     # only some; flags go to study.py
+
+A stage that is stopped goes on where it was. write_results.py then makes the tables and the figure.
+"""
+
+import runpy
+import shutil
+import sys
+from pathlib import Path
+from typing import Any
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+
+import numpy as np
+import torch
+
+import bench
+import study
+from checkpoint import load_json, save_json
+from configurator import run_command
+from lab.report import best_arms, best_value
+
+_HERE = Path(__file__).resolve().parent
+_RULES = "config/league.py"
+_OUT = Path("out/league_stages")
+_FINALS: dict[str, dict[str, Any]] = {  # rule 5
+    "half": dict(n_embd=48, n_head=1),
+    "twice": dict(n_embd=192, n_head=4),
+    "long": dict(max_iters=2800),
+    "wikitext": dict(dataset="wikitext2_1mb"),
+    "wide": dict(n_embd=384, n_head=8),
+    "paper": dict(dataset="wikitext2_1mb", n_layer=8, n_head=4, n_embd=256, block_size=128),
+}
+_FOR_A_GPU = "wide", "paper"
+
+
+def _time_steps() -> None:
+    """Interleaved, as in bench.py, so that a machine which slows down does so for all."""
+    timer = bench._Bench(torch.device("cpu"), "float32", rounds=31, modes=[False, True])
+    torch.compiler.config.recompile_limit = 256
+    names = list(runpy.run_path(_RULES)["arms"])
+    jobs = [bench._step_job(_RULES, name, timer, mode) for name in names for mode in timer.modes]
+    medians = 1e3 * np.median(timer.race(jobs, calls=3)[0], axis=1).reshape(len(names), 2)
+    steps = {name: dict(uncompiled=a, compiled=b) for name, (a, b) in zip(names, medians.round(2))}
+    machine = dict(torch=torch.__version__, threads=torch.get_num_threads())
+    (_HERE / "league").mkdir(exist_ok=True)
+    save_json(_HERE / "league/step_ms.json", machine | dict(steps=steps))
+
+
+def _settings(stage: str) -> dict[str, Any]:
+    """What a later stage changes in league.py, given how rules 2 and 3 came out."""
+    first, rules = load_json(_HERE / "league/study.json"), runpy.run_path(_RULES)
+    rate, scale = ({arm: best_value(t[arm]) for arm in t} for t in first["tuning"].values())
+    settings = dict(base=_RULES, seeds=[1, 2, 3, 4, 5]) | _FINALS.get(stage, {})
+    ffns = rules["entrants"](settings.get("n_embd", 96))
+    arms = {arm: dict(ffn=ffns[arm] | dict(rescale=scale[arm])) for arm in ffns}
+    if stage == "seconds":
+        ms = {
+            a: min(t.values()) for a, t in load_json(_HERE / "league/step_ms.json")["steps"].items()
+        }
+        for arm in arms:
+            arms[arm] |= dict(
+                learning_rate=rate[arm], max_iters=round(700 * ms["swiglu"] / ms[arm])
+            )
+        return settings | dict(arms=arms, tune={})
+    baseline, *others = best_arms(first)
+    whole = [arm for arm in others if arm.differences(baseline, "nats")]
+    whole.sort(key=lambda arm: sum(arm.differences(baseline, "nats")))
+    finalists = {arm.name: arms[arm.name] for arm in [baseline, *whole[:5]]}
+    return settings | dict(arms=finalists, tune=dict(learning_rate=rules["tune"]["learning_rate"]))
+
+
+def _run(stage: str, flags: list[str]) -> None:
+    name, config = "league", Path(_RULES)
+    if stage != "steps":
+        name, config = f"league_{stage}", _OUT / f"league_{stage}.py"
+        _OUT.mkdir(parents=True, exist_ok=True)
+        config.write_text("".join(f"{k} = {v!r}\n" for k, v in _settings(stage).items()))
+    study.main([str(config), *flags])
+    (_HERE / name).mkdir(exist_ok=True)
+    for file in ("study.json", "study.md"):
+        shutil.copy(Path("out", name, file), _HERE / name)
+
+
+def main(argv: list[str]) -> None:
+    known = ["times", "steps", "seconds", *_FINALS]
+    bearable = [stage for stage in known if stage not in _FOR_A_GPU or torch.cuda.is_available()]
+    flags = [word for word in argv if word.startswith("-")]
+    stages = [word for word in argv if word not in flags] or bearable
+    if unknown := set(stages) - set(known):
+        raise ValueError(f"no stage {unknown.pop()!r}; choose from {', '.join(known)}")
+    for stage in stages:
+        _time_steps() if stage == "times" else _run(stage, flags)
+
+
+if __name__ == "__main__":
+    run_command(main)
