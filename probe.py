@@ -91,7 +91,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
         raise ValueError(
             "--eval_tokens and the noise levels cannot be negative, nor --drop above 1"
         )
-    if options.blocks and options.probe in ("pmi", "noise", "arithmetic"):
+    if options.blocks and options.probe in ("pmi", "noise", "arithmetic", "integer"):
         raise ValueError(f"--blocks does not apply to {options.probe}")
     if options.save is not None:
         options.save = _place_to_save(options.save)

@@ -13,8 +13,6 @@ a model with a sum of over 2^14 terms, or a row of weights whose sizes add up to
 
 import copy
 import math
-from argparse import Namespace
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -173,9 +171,3 @@ def _check(model: Any) -> None:
     widths = [part.in_features for part in model.modules() if isinstance(part, nn.Linear)]
     if max(model.config.block_size, *widths) > _MOST_TERMS:
         raise ValueError(f"integers could overflow: a width or block_size is over {_MOST_TERMS:,}")
-
-
-def integer_probe(subject: Any, options: Namespace) -> Iterator[tuple[str, str]]:
-    """The rise in bits per character when the forward pass has only whole numbers."""
-    model = IntegerGPT(subject.model, subject.checkpoint["config"])
-    yield "integers only", f"{subject.loss(model) - subject.baseline:+.4f}"

@@ -22,6 +22,7 @@ from torch import Tensor, nn
 import model_pyramid
 from checkpoint import Model, load_model
 from evaluate import score, token_losses
+from lab.integer import IntegerGPT
 from lab.tables import plus_minus
 from optimizers import weights
 from paired import grouped_mean_and_margin
@@ -421,6 +422,12 @@ def _arithmetic(subject: Subject, options: Namespace) -> _Rows:
         yield f"{digits + 1}-digit {name}", f"{mean(marks):.1%} ({sum(marks)} of {len(marks)})"
 
 
+def _integer(subject: Subject, options: Namespace) -> _Rows:
+    """The rise in bits per character when the forward pass has only whole numbers."""
+    model = IntegerGPT(subject.model, subject.checkpoint["config"])
+    yield "integers only", f"{subject.loss(model) - subject.baseline:+.4f}"
+
+
 PROBES: dict[str, Callable[[Subject, Namespace], _Rows]] = {
     "pmi": _pmi,
     "round": _round,
@@ -429,4 +436,5 @@ PROBES: dict[str, Callable[[Subject, Namespace], _Rows]] = {
     "trim": _trim,
     "states": _states,
     "arithmetic": _arithmetic,
+    "integer": _integer,
 }

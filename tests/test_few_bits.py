@@ -313,15 +313,14 @@ def test_a_trained_model_is_probed_and_sampled_in_integers(few, capsys, monkeypa
     (model, _), data = load_model(saved), load_dataset(saved["data"]["folder"])
     whole = IntegerGPT(model, saved["config"])
     assert (whole(IDX) - model(IDX)).abs().median() < 0.005  # some values round the other way
-    subject = probe.Subject(saved, model, data, data.splits["val"])
-    ((_, rise),) = integer.integer_probe(subject, None)
-    assert subject.baseline < 1.5 and abs(float(rise)) < 0.02
+    run(probe, "integer", f"--out_dir={few}", f"--save={few / 'integer.json'}")
+    loss, rise = map(float, load_json(few / "integer.json")["columns"][str(few)].values())
+    assert loss < 1.5 and abs(rise) < 0.02 and "integers only" in capsys.readouterr().out
 
     monkeypatch.setattr(type(model), "forward", lambda *args: sys.exit("floats were used"))
     run(sample, f"--out_dir={few}", "--temperature=0", "--max_new_tokens=20", "--integer")
     text = "".join(sample.generate_text(whole, data.tokenizer, "", 20, temperature=0))
     assert capsys.readouterr().out == text + "\n" and "the " in text
-    assert list(integer.integer_probe(subject, None)) == [("integers only", rise)]
 
 
 def test_the_square_root_is_exact():

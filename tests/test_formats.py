@@ -1,4 +1,4 @@
-"""Files of format 1 must open in every release. Never make tests/format1 again: add to it."""
+"""Stored files must open in every release. Never make tests/format1 or 2 again: add to them."""
 
 import shutil
 
@@ -12,7 +12,7 @@ from lab.report import format_study
 from prepare import load_dataset
 from train import train
 
-STORED = ROOT / "tests/format1"
+STORED, SECOND = ROOT / "tests/format1", ROOT / "tests/format2"
 
 
 @pytest.mark.parametrize("name", ["triplu", "shapes", "pyramid"])
@@ -27,6 +27,24 @@ def test_a_stored_run_scores_as_it_did_and_resumes(name, tmp_path):
     train(Config(**saved["config"] | here | dict(init_from="resume", max_iters=40)))
     before, after = metrics_in(tmp_path)
     assert after["val_loss"] < before["val_loss"] == loss
+
+
+@pytest.mark.parametrize("name", ["one_bit/ckpt.pt", "one_bit/packed.pt", "three_values/packed.pt"])
+def test_a_checkpoint_of_format_2_scores_as_it_did(name):
+    data, saved = load_dataset(SECOND / "data"), load_checkpoint(SECOND / name)
+    model, tokenizer = load_model(saved)
+    assert saved["format"] == 2 and tokenizer == data.tokenizer
+    loss = load_json((SECOND / name).with_name("result.json"))["best"]["val_loss"]
+    assert score(model, data.splits["val"], 8, tokenizer)["loss"] == pytest.approx(loss, abs=1e-3)
+
+
+def test_a_run_of_format_2_resumes_to_where_it_would_have_gone(tmp_path):
+    shutil.copy(SECOND / "one_bit/ckpt.pt", tmp_path)
+    here = dict(dataset=str(SECOND / "data"), out_dir=str(tmp_path), init_from="resume")
+    train(Config(**load_checkpoint(tmp_path)["config"] | here | dict(max_iters=12)))
+    unbroken = metrics_in(SECOND / "one_bit")[-1]  # of the same run, with max_iters=12
+    for key in ("train_loss", "val_loss"):
+        assert metrics_in(tmp_path)[-1][key] == pytest.approx(unbroken[key], abs=1e-3)
 
 
 def test_a_stored_dataset_encodes_as_it_did():
