@@ -26,6 +26,13 @@ def _on_both_splits(study: Study) -> list[Finding]:
     return [lower(study["triplu"], study["swiglu"]), lower(*heldout)]
 
 
+def _at_the_better_rate(*studies: Study) -> list[Finding]:
+    def best(arm: str) -> Score:
+        return min((study[arm] for study in studies), key=lambda s: sum(s.by_seed.values()))
+
+    return [lower(best("triplu"), best("swiglu"))]
+
+
 def _gains_on_likely_pairs(study: Study) -> list[Finding]:
     def gap(label: str, name: str) -> Score:
         ours, theirs = (study.probe("pmi", arm, label) for arm in ("triplu", "swiglu"))
@@ -72,7 +79,7 @@ _PAPER = [
         lambda s: [lower(s["triplu"], s["swiglu"])],
     ),
     Claim(
-        "Our control: it still does with each layer at its own best rate",
+        "Our control: by characters, it still does with each layer at the best of five rates",
         "Not tested",
         "triplu_best_rates",
         lambda s: [lower(s["triplu"], s["swiglu"]), lower(s["triplu"], s["swiglu_scaled"])],
@@ -84,6 +91,12 @@ _PAPER = [
         _on_both_splits,
     ),
     Claim("5.3 The same on WikiText-2", "A modest gain", "triplu_wikitext_cpu", _on_both_splits),
+    Claim(
+        "Our control: with Byte-BPE on TinyStories, it wins with each at the better of two rates",
+        "Not tested",
+        "triplu_bpe_cpu triplu_norm_cpu",
+        _at_the_better_rate,
+    ),
     Claim(
         "5.4 It gains more on high-PMI pairs than on unseen or low-PMI ones: TinyStories, in nats",
         "A direction only",
@@ -246,25 +259,25 @@ _TINY = [
     Claim(
         "Rounding the FFNs to 3 bits costs SwiGLU less than the triangle and the cube",
         "Slightly less",
-        "shapes",
+        "shapes_rounding",
         lambda s: [lower(_rounding(s, "swiglu"), _rounding(s, a)) for a in ("triangle", "cube")],
     ),
     Claim(
         "The cube's weak point under rounding is its input projection",
         "Its own weights are robust",
-        "shapes",
+        "shapes_rounding",
         lambda s: [lower(*(_part_rounded(s, p) for p in ("own weights", "input projections")))],
     ),
     Claim(
         "With its input projection kept at 8 bits, the 3-bit cube beats 3-bit SwiGLU of like size",
         "3.530 vs 3.602",
-        "shapes",
+        "shapes_rounding",
         _mixed_precision,
     ),
     Claim(
         "More bits at the hexagon's centre, or at its edge, do not help",
         "Rises of 0.18 vs 0.34 and 0.49",
-        "shapes",
+        "shapes_rounding",
         _uniform_precision,
     ),
     Claim(
