@@ -100,7 +100,7 @@ def test_bad_flags_are_refused(flag, cause):
     "source, cause",
     [
         ("bach_size = 3", "did you mean 'batch_size'"),
-        ("class Mine: pass\nffn = Mine", "FFNS"),
+        ("class Mine: pass\nffn = Mine", "mine.py:MyLayer"),
         ("arms = {'a': 3}", "dict of overrides"),
         ("max_iters = (", "SyntaxError"),
         ("ffn = swiglu", "NameError"),
@@ -189,6 +189,7 @@ def test_a_config_that_sets_nothing_gets_a_warning(tmp_path, warnings):
     assert "sets no key" in warnings()[0]
 
 
+@pytest.mark.slow
 def test_no_built_in_arm_warns_even_with_every_key_spelt_out(warnings):
     for path in (ROOT / "config").glob("*.py"):
         for arm in [None, *read_config_file(path).get("arms", {})]:

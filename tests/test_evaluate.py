@@ -25,6 +25,7 @@ def scored(trained, tmp_path, capsys):
     return scored
 
 
+@pytest.mark.slow
 def test_the_scores_are_those_worked_by_hand(scored, trained):
     model, tokenizer = load_model(load_checkpoint(trained))
     ids = torch.from_numpy(tokenizer.encode("the café sees"))

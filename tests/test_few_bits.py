@@ -153,6 +153,7 @@ def test_a_checkpoint_loads_with_its_rounding_and_without_its_noise(tiny, tmp_pa
     assert loss(2) == metrics_in(tmp_path)[-1]["val_loss"] != loss(0)
 
 
+@pytest.mark.slow
 def test_fine_tuning_inherits_the_bits_unless_it_names_others(tiny, few, tmp_path):
     for flags, bits in [([], 4), (["--activation_bits=6"], 6)]:
         run(train, *tiny, *flags, f"--init_from={few}", f"--out_dir={tmp_path}")
@@ -184,6 +185,7 @@ def test_bad_settings_are_refused(tiny, tmp_path, flag):
 # ---- Packing ----
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "bits, to_a_byte, flags",
     [
@@ -206,6 +208,7 @@ def test_packing_keeps_the_logits_exactly(tiny, tmp_path, bits, to_a_byte, flags
     assert not {"head.weight", *few_bit_weights(model, bits)} & packed["model"].keys()
 
 
+@pytest.mark.slow
 def test_a_folder_with_only_packed_weights_samples_scores_and_probes(
     few, text_file, tmp_path, capsys
 ):
@@ -308,6 +311,7 @@ def test_integer_logits_are_the_float_ones(ffn, weight_bits, activation_bits, er
     assert torch.equal(whole(IDX[:1, :5]), whole(IDX)[:1, :5])  # exactly, whatever the batch
 
 
+@pytest.mark.slow
 def test_a_trained_model_is_probed_and_sampled_in_integers(few, capsys, monkeypatch):
     saved = load_checkpoint(few / "packed.pt")
     (model, _), data = load_model(saved), load_dataset(saved["data"]["folder"])
@@ -328,6 +332,7 @@ def test_the_square_root_is_exact():
     assert integer._square_root(torch.tensor(numbers)).tolist() == [*map(math.isqrt, numbers)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("activation_bits", [0, 16])
 @pytest.mark.parametrize("ffn", ["matrix", "mlp"])
 @torch.no_grad()
@@ -352,6 +357,7 @@ def test_too_long_a_sum_is_refused():
         in_integers(small(dict(kind="mlp", hidden=2**14 + 1))[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "flags",
     [

@@ -32,13 +32,13 @@ def test_every_module_imports_and_trains_beside_the_users_own_files(site, tmp_pa
     script = f"""
 import importlib, sys
 before = list(sys.path)
-import tokenizer
+import tokenizer as own
 for name in {pins.MODULES}:
     importlib.import_module("nanopoly." + name)
 assert sys.path == before
 exec({recipe.replace("200", "2")!r})
 import train
-assert tokenizer.mine and train.mine and type(model).__module__ == "nanopoly.model_triplu"
+assert own.mine and train.mine and type(model).__module__ == "nanopoly.model_triplu"
 """
     out = python("-c", script, cwd=tmp_path, env={"PYTHONPATH": str(site)})
     assert len(out.partition("out/quickstart\n")[2]) > 400

@@ -46,6 +46,7 @@ def test_the_script_runs_from_any_folder(tmp_path):
     assert all(mark in text for mark in (b"[proved]", b"[numerical]", b"[cited]"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "command, expected",
     [
@@ -82,6 +83,7 @@ def test_your_polygon_is_drawn_with_its_points_on_your_lattice(run, figures):
         assert sorted(colours.values()) == [points - 3 * side, 3 * side]  # inside, boundary
 
 
+@pytest.mark.slow
 def test_your_ring_is_drawn_with_coefficients_that_make_its_trace(run, figures):
     assert "4 16 16 – 16 yes 16" in run("ring --k 4 --plot a.pdf")
     wheel, table = figures["a.pdf"].axes
@@ -90,6 +92,7 @@ def test_your_ring_is_drawn_with_coefficients_that_make_its_trace(run, figures):
     assert math_shapes.is_ring_decomposition(np.hsplit(drawn.T, 4))
 
 
+@pytest.mark.slow
 def test_a_search_saves_and_draws_its_record(run, figures, tmp_path):
     assert "Found 7 terms" in run("ring --search symmetric --save record.json --plot a.svg")
     record = json.loads((tmp_path / "record.json").read_text())
@@ -100,6 +103,7 @@ def test_a_search_saves_and_draws_its_record(run, figures, tmp_path):
     assert probe.lines[0].get_xydata().tolist() == [[fit["largest_term"], fit["error"]]]
 
 
+@pytest.mark.slow
 def test_your_mask_is_drawn_under_the_products(run, figures):
     assert "rings 1, 3" in run("hex --radius 3 --rings 1 3 --plot a.svg")
     plain, wrapped, _, mask = (axes.collections[0] for axes in figures["a.svg"].axes)

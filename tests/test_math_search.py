@@ -46,6 +46,7 @@ def test_strassen_less_one_term_stalls_at_error_one():
     assert last.error == pytest.approx(1, abs=1e-3)
 
 
+@pytest.mark.slow
 def test_the_recorded_pentagon_fit_has_its_error_in_exact_arithmetic():
     record = json.loads((Path(__file__).parents[1] / "results/math_pentagon.json").read_text())
     factors, last = np.array(record["factors"]), record["path"][-1]

@@ -175,6 +175,7 @@ def test_the_random_search_finds_stable_shapes_with_and_without_slanted_edges():
     assert {experiments._has_slanted_edge(shape) for shape in stable} == {False, True}
 
 
+@pytest.mark.slow
 def test_composition_equals_the_boolean_product():
     # Rows and columns come in 24ths. Edges have slopes p/q with p, q ≤ 4, so they cross those
     # lines at 288ths, and a middle index in 288ths misses nothing: equality is exact.
@@ -218,6 +219,7 @@ def test_the_jordan_product_keeps_symmetry():
 # ---- Pick
 
 
+@pytest.mark.slow
 def test_picks_formula_and_no_gaps_in_300_random_polygons():
     for i, shape in enumerate(experiments.random_polygons(300, 7, seed=3)):
         corners = [(x - 3, y - 5) for x, y in shape][:: 1 if i % 2 else -1]

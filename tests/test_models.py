@@ -36,6 +36,7 @@ def test_a_layer_drops_into_any_transformer(model, kind):
     assert precise.dtype == torch.float64 and (rough - precise).norm() < 0.05 * precise.norm()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [64, 100])
 @pytest.mark.parametrize("model, kind", [pair for pair in KINDS if pair[0] != "triplu"])
 def test_compiling_changes_no_gradient(model, kind, count):
@@ -51,6 +52,7 @@ def test_compiling_changes_no_gradient(model, kind, count):
     assert all((a - b).norm() < 1e-4 * b.norm() for a, b in zip(actual, expected))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model, kind", KINDS)
 def test_every_kind_is_causal_trains_and_samples(tiny, tmp_path, capsys, model, kind):
     flags = [
@@ -90,6 +92,7 @@ def test_a_gain_for_each_channel_starts_at_zero(model):
     assert (block(x) != without).any(1)[0].tolist() == [i == 2 for i in range(8)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", sorted((ROOT / "config").glob("*.py")), ids=lambda path: path.stem)
 def test_every_arm_builds(path):
     for arm in [None, *read_config_file(path).get("arms", {})]:
@@ -107,6 +110,7 @@ def test_a_model_file_imports_only_torch_and_the_standard_library(model):
     assert {name.split(".")[0] for name in names} - sys.stdlib_module_names == {"torch"}
 
 
+@pytest.mark.slow
 def test_each_model_file_trains_when_copied_alone(tmp_path):
     for model in MODELS:
         (tmp_path / model).mkdir()

@@ -130,6 +130,7 @@ def bpe(text):
     return Tokenizer.from_dict(train_bpe([text], 280).to_dict())
 
 
+@pytest.mark.slow
 @given(st.text())
 def test_bpe_is_lossless(bpe, string):
     assert bpe.decode(bpe.encode(string)) == string
@@ -333,6 +334,7 @@ def test_prepare_reuses_a_runs_tokenizer_and_appends_to_it(trained, text, tmp_pa
     assert "is char" in refusal(prepare, *flags, "--tokenizer_from", trained)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["char", "bpe"])
 @pytest.mark.parametrize("dataset", ["recipe", "text", "lines", "format1", "format2"])
 def test_any_dataset_comes_in_any_tokens(dataset, source, bpe, text_file, tmp_path, monkeypatch):
@@ -381,6 +383,7 @@ def test_arithmetic_is_right_and_its_splits_share_no_problem(tmp_path):
     assert sum(map(len, problems)) == len(set.union(*problems)) == 10_100
 
 
+@pytest.mark.slow
 def test_stories_are_cut_at_story_boundaries(tmp_path):
     stories = "".join(f"Story {n} " + "é" * 400 + "\n<|endoftext|>\n" for n in range(2000))
     (tmp_path / "local.txt").write_text(stories, encoding="utf-8")

@@ -67,6 +67,7 @@ def test_pmi_slices_recombine_to_the_whole_loss(trained, probed):
     assert recombined == pytest.approx(loss, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_pmi_gives_paired_differences(trained, train_one, probed):
     *_, whole = probed("pmi", trained, train_one(), trained / "best.pt").values()
     first, _, second, _, gap, margin, third, _, no_gap, no_margin = whole
@@ -102,6 +103,7 @@ def test_the_best_clip_gives_up_an_outlier():
     assert round_with_best_clip(weight, 2).tolist() == pytest.approx([1, -1] * 50 + [1])
 
 
+@pytest.mark.slow
 def test_noise_is_seeded_and_none_costs_nothing(trained, probed):
     _, *quiet = probed("noise", trained, "--weight_noise=0", "--value_noise=0", "--drop=0").values()
     _, *loud = probed("noise", trained, trained / "best.pt").values()
@@ -133,6 +135,7 @@ def test_sweeps_of_several_heads_and_gains_of_channels(train_one, probed):
     assert rows["gains in block 1 (RMS)"] == [pytest.approx(gain.norm().item() / 4, abs=1e-4)]
 
 
+@pytest.mark.slow
 def test_rings_of_the_hidden_state(train_one, probed):
     def keep_the_centre(model):
         centre = (torch.arange(7) == 3).repeat_interleave(4)
@@ -150,6 +153,7 @@ def test_an_ablated_layer_equals_a_removed_one(trained, probed):
     assert "no block 3" in refusal(probe, "ablate", "--out_dir", trained, "--blocks=3")
 
 
+@pytest.mark.slow
 def test_sweeps_gains_and_lines_of_a_triangle(train_one, probed):
     folder = train_one("--model=shapes", "--ffn={'kind': 'triangle', 'side': 10, 'rezero': True}")
 
@@ -180,6 +184,7 @@ def test_rings_of_a_hexagon(train_one, probed):
     assert [stored for _, stored in plans] == pytest.approx([3 * 19 * 16] * 3, abs=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shared", [False, True])
 def test_rings_of_the_pyramid(train_one, probed, shared):
     folder = train_one(*SMALL_PYRAMID, f"--ffn={dict(kind='hex', shared=shared)}")
@@ -192,6 +197,7 @@ def test_rings_of_the_pyramid(train_one, probed, shared):
         assert rows["ring 0 (RMS)"][1] == pytest.approx(size, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_trained_states_and_unseen_shifts(train_one, probed):
     layer = dict(kind="matrix", side=4, offsets=[(0, 0), (1, 1)])
     folder = train_one("--model=pyramid", f"--ffn={layer}")
@@ -207,6 +213,7 @@ def test_a_fixed_queens_mask_suffers_from_another(train_one, probed):
     assert probed("states", folder)["unseen queens placement 1"][0] > 0.05
 
 
+@pytest.mark.slow
 def test_exact_match_counts_only_whole_answers_to_unseen_problems(train_one, tmp_path, probed):
     # The model learns that everything is 7, since the training text says so.
     seen = "".join(f"{a}{sign}{b}=7\n" for a in range(1, 9) for b in range(1, 9) for sign in "+*")

@@ -270,6 +270,7 @@ def test_states_depend_on_seed_block_and_step_alone():
     assert sum(row[2] != row[3] for row in states) > 20  # queens are drawn block by block
 
 
+@pytest.mark.slow
 def test_one_graph_serves_every_step():
     ffn = [*CHANGING, dict(kind="hex", rezero=True)]
     model = GPT(GPTConfig(11, 8, n_head=1, attn_width=4, levels=[(2, 1), (1, 2)], ffn=ffn)).double()
@@ -285,6 +286,7 @@ def test_one_graph_serves_every_step():
     assert len(seen) == 4
 
 
+@pytest.mark.slow
 def test_inductor_matches_loops():
     square = FFNS["square"](6, side=9).double()
     cases = [(square, lambda h: loops.square(h, square.weight))]

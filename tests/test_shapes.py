@@ -77,12 +77,14 @@ def test_tokens_too_many_for_one_chunk():
     loops.assert_matches(*case("tetrahedron", side=7), tokens(9001))
 
 
+@pytest.mark.slow
 def test_inductor_matches_loops():
     # Lines this long become loops, as at full size. Shorter ones are unrolled, and compile slowly.
     cases = [case("triangle", side=16), case("tetrahedron", side=9), case("hexconv", radius=1)]
     loops.assert_compiled_matches(cases, "inductor", count=37)
 
 
+@pytest.mark.slow
 def test_traced_graphs_match_loops():
     cases = [
         case("triangle", side=37, profile="lowered_mean1", sweeps=1),
@@ -95,6 +97,7 @@ def test_traced_graphs_match_loops():
     loops.assert_compiled_matches(cases, "aot_eager", count=65)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compiled", [False, True])
 def test_no_products_are_kept_for_the_backward_pass(compiled):
     layers = nn.Sequential(*(FFNS[kind](6, side=20) for kind in ("triangle", "cube")))

@@ -254,12 +254,14 @@ def test_mistakes_show_before_any_training(config, tiny, tmp_path, launched, fla
     assert not launched
 
 
+@pytest.mark.slow
 def test_a_crashed_run_is_a_row_and_an_error(config, tiny, tmp_path, launched, monkeypatch):
     monkeypatch.setattr(train, "get_batch", lambda *args: (tmp_path / "nowhere").read_text())
     assert "log.txt" in refusal(study, config, *tiny, "--arms=mlp", f"--out_dir={tmp_path}")
     assert "failed in 2 of 2 seeds" in (tmp_path / "study.md").read_text(encoding="utf-8")
 
 
+@pytest.mark.slow
 def test_arms_that_a_flag_makes_alike_get_no_verdict(config, tiny, tmp_path, launched, capsys):
     run(study, config, *tiny, "--arms=mlp,hot", "--ffn=geglu", "--seeds=1", f"--out_dir={tmp_path}")
     out, err = capsys.readouterr()
@@ -327,6 +329,7 @@ def test_a_killed_study_carries_on(config, tiny, tmp_path, request, capsys, with
     assert same_weights(tmp_path / "mlp-seed1", tmp_path / "whole")
 
 
+@pytest.mark.slow
 def test_tuning_has_a_seed_of_its_own_and_widens_the_rates(tiny, tmp_path, launched, capsys):
     config = tmp_path / "tuned.py"
     tune = {"learning_rate": [1e-4, 2e-4], "ffn.rescale": [1e-3, 1]}
@@ -354,6 +357,7 @@ def test_tuning_has_a_seed_of_its_own_and_widens_the_rates(tiny, tmp_path, launc
     assert len(launched) == 10
 
 
+@pytest.mark.slow
 def test_a_gap_within_noise_says_how_many_seeds_would_settle_it():
     gaps, rng = [-0.03, -0.01, 0.01], np.random.default_rng(0)
     text = format_study(made_up({("base", 1): [2, 2, 2], ("new", 1): [2 + gap for gap in gaps]}))
@@ -412,6 +416,7 @@ def test_xargs_runs_the_commands_in_a_copied_folder(config, tiny, tmp_path, monk
     assert "2 of 2 runs are done" in err and rows_of(out, "mlp")[1][2] == "shared"
 
 
+@pytest.mark.slow
 def test_a_second_study_in_one_folder_is_refused(config, tiny, tmp_path, launched):
     flags = [*tiny, "--arms=mlp", "--seeds=1", f"--out_dir={tmp_path}"]
     with FileLock(tmp_path / ".study.lock"):
@@ -430,6 +435,7 @@ def test_a_damaged_result_is_named(config, tiny, tmp_path, launched, damage):
     assert "result.json is damaged" in message and "move it away" in message
 
 
+@pytest.mark.slow
 def test_a_study_can_fine_tune(config, tiny, trained, tmp_path, launched):
     config.write_text("seeds = [1]\narms = dict(slow=dict(beta1=0.5))")
     for _ in range(2):

@@ -156,6 +156,7 @@ def test_muon_is_pytorchs_up_to_bfloat16(shape):
     torch.testing.assert_close(ours, theirs, atol=3e-3, rtol=0)  # each step moves about 2e-2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "flags", [["--max_iters=1"], ["--warmup_iters=0"], ["--warmup_iters=6"], ["--eval_interval=99"]]
 )
@@ -211,6 +212,7 @@ def test_accumulation_equals_a_larger_batch(tiny, tmp_path):
 ROUNDING = dict(atol=2e-4, rtol=0)  # an update moves a weight by about 1e-2
 
 
+@pytest.mark.slow
 def test_two_processes_equal_one(tiny, tmp_path):
     flags = [*tiny, "--batch_size=2", "--gradient_accumulation_steps=3"]
     run(train, *flags, f"--out_dir={tmp_path / 'a'}")
@@ -221,6 +223,7 @@ def test_two_processes_equal_one(tiny, tmp_path):
     assert one == pytest.approx(two, abs=2e-4) and out.count("best:") == 1
 
 
+@pytest.mark.slow
 @posix_only
 def test_processes_share_the_work_and_all_save_at_a_schedulers_sigterm(tiny, tmp_path):
     (tmp_path / "worker.py").write_text(
@@ -265,6 +268,7 @@ def test_log_interval_prints_without_a_terminal(tiny, tmp_path, capsys):
     assert speeds == pytest.approx(8 * 16 / seconds, abs=1)
 
 
+@pytest.mark.slow
 def test_wandb_gets_the_same_numbers_offline(tiny, tmp_path, monkeypatch):
     wandb = pytest.importorskip("wandb")
     for name, value in dict(MODE="offline", ERROR_REPORTING="false", CACHE_DIR=tmp_path).items():
@@ -282,6 +286,7 @@ def test_wandb_is_optional(tiny, tmp_path, monkeypatch):
     assert "pip install wandb" in refusal(train, *tiny, "--wandb_log", f"--out_dir={tmp_path}")
 
 
+@pytest.mark.slow
 def test_fine_tuning_takes_the_shape_grows_the_tokens_and_resumes(
     tiny, trained, text_file, tmp_path
 ):
@@ -341,6 +346,7 @@ def test_more_bits_round_more_finely():
     assert errors == sorted(errors, reverse=True) and errors[-1] < 1e-8
 
 
+@pytest.mark.slow
 def test_few_bit_weights_compile_as_one_graph():
     sizes = dict(n_layer=1, n_embd=8, tie_weights=True)
     network, idx = FewBit(build_model(Config(model_args=sizes), 11), 1), torch.tensor([[1, 2, 3]])
@@ -367,6 +373,7 @@ def during_step(monkeypatch, number, action):
     monkeypatch.setattr(train, "get_batch", get_batch)
 
 
+@pytest.mark.slow
 @posix_only
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, getattr(signal, "SIGHUP", 0)])
 @pytest.mark.parametrize("model", NOISY)
@@ -383,6 +390,7 @@ def test_resuming_after_a_signal_is_exact(tiny, tmp_path, monkeypatch, model, nu
     assert timeless[0] == timeless[1]
 
 
+@pytest.mark.slow
 @posix_only
 def test_resuming_after_sigkill_while_saving_is_exact(tiny, tmp_path):
     flags = [*tiny, *NOISY["triplu"], "--max_iters=9"]
@@ -569,6 +577,7 @@ def test_a_gpu_trains_resumes_and_agrees_with_the_cpu(tiny, tmp_path, model):
     assert lines[0]["val_loss"] > lines[-1]["val_loss"] == pytest.approx(on_cpu["loss"], abs=1e-2)
 
 
+@pytest.mark.slow
 def test_blocks_of_one_shape_compile_once(tiny, tmp_path, monkeypatch):
     graphs, real = [], torch.compile
 
@@ -595,6 +604,7 @@ def test_bfloat16_trains_nearly_as_float32_does(tiny, tmp_path):
     assert 0 < abs(full - half) < 0.02
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
 def test_train_compiled_then_sample_with_the_dataset_deleted(tiny, tmp_path, capsys):
     flags = [*tiny, f"--data_dir={tmp_path / 'data'}"]

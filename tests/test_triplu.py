@@ -100,6 +100,7 @@ def test_the_default_alpha_starts_a_product_near_an_mlps_size(width, degree):
     assert 0.45 < ratio < 0.9  # it has fewer hidden units than the MLP
 
 
+@pytest.mark.slow
 def test_no_graph_breaks():
     ffn = [dict(kind=kind, **options) for kind, options, _ in UNITS[3:]] + ["relu2", "mlp", None]
     extras = dict(rotary=True, qk_norm=True, attn_product=True, tie_weights=True)
