@@ -31,7 +31,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 import hardware
-from configurator import Config, model_file
+from configurator import Config, model_file, warn
 from lab import guests
 from prepare import Dataset, dataset_for
 from quantize import disturb_values, few_bit_weights, unpack
@@ -152,6 +152,9 @@ def starting_point(config: Config) -> Start:
     if saved and origin:  # the shape is the source's, and only dropout is the config's
         old = guests.vouched_for(saved, config.ffn_file)["config"]
         shape = old["model_args"] | {"dropout": config.model_args.get("dropout", 0.0)}
+        asked = config.model_args | dict(model=config.model, block_size=config.block_size)
+        if lost := [key for key in asked if (old | shape).get(key) != asked[key]]:
+            warn(f"fine-tuning keeps its model's shape, so {', '.join(lost)} will have no effect")
         config = replace(config, model=old["model"], block_size=old["block_size"], model_args=shape)
         config.weight_bits = config.weight_bits or old["weight_bits"]
         config.activation_bits = config.activation_bits or old.get("activation_bits", 0)
@@ -344,6 +347,8 @@ class Run:
         (self.folder / "result.json").unlink(missing_ok=True)  # of a run that is now being extended
         if progress.best is line:  # first: after a crash in between, resuming writes it again
             save_checkpoint(self.folder / "best.pt", **contents)
+            if (self.folder / "packed.pt").exists():
+                warn(f"{self.folder / 'packed.pt'} is now out of date; run quantize.py again")
         contents |= dict(optimizers=[optimizer.state_dict() for optimizer in trainer.optimizers])
         save_checkpoint(self.folder / "ckpt.pt", **contents, progress=asdict(progress))
         self._write_metrics()

@@ -340,6 +340,8 @@ def parse_flags(argv: list[str], usage: str | None) -> tuple[str | None, dict[st
                 takes_py = path or _training_keys().get(key) is str
                 value = words.pop(0) if takes_py or not words[0].endswith(".py") else True
             is_list = STUDY_KEYS.get(key) in (list, dict)
+            if key == "ffn_file" and key in flags:
+                value = [*(flags[key] if isinstance(flags[key], list) else [flags[key]]), value]
             flags[key] = f"{flags[key]},{value}" if is_list and key in flags else value
         elif path is None:
             path = word

@@ -18,7 +18,7 @@ from torch.nn import functional as F
 from checkpoint import load_checkpoint, load_model
 from configurator import run_command, warn
 from hardware import choose_device, mean_over_processes, rank_and_world
-from recipes import read_input
+from recipes import check_text_field, read_input
 from tokenizer import END_OF_TEXT, Tokenizer
 
 _BATCH_TOKENS = 2048
@@ -100,7 +100,7 @@ def main(argv: list[str]) -> None:
     add("--out_dir", default="out/quickstart", help="a run folder (its best.pt), or a .pt file")
     add("--input", nargs="+", action="extend", required=True, help="text, JSON Lines or folders")
     add("--encoding", default="utf-8-sig")
-    add("--text_field", default="text", help="the field of a JSON Lines row that holds its text")
+    add("--text_field", help="the field of a JSON Lines row that holds its text (default: text)")
     add("--line_documents", action="store_true", help="each line is a document")
     add("--ffn_file", action="append", default=[], help="the code of the model's own layer, if any")
     add("--device", default="auto")
@@ -109,7 +109,8 @@ def main(argv: list[str]) -> None:
     saved, device = load_checkpoint(args.out_dir), choose_device(args.device)
     model, tokenizer = load_model(saved, device, args.ffn_file)
     paths = [Path(os.path.expanduser(path)) for path in args.input]
-    text = read_input(paths, args.encoding, args.text_field, args.line_documents)
+    check_text_field(paths, args.text_field)
+    text = read_input(paths, args.encoding, args.text_field or "text", args.line_documents)
     tokens = tokenizer.encode("".join(_readable(text, tokenizer)))
     if len(tokens) < 2:
         raise ValueError(f"the text has {len(tokens)} tokens, but a score needs 2")

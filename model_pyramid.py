@@ -514,9 +514,12 @@ FFNS: dict[str, Callable[..., nn.Module]] = {
 @torch.no_grad()
 def match_scale(layer: Any, host_ffn: nn.Module, n_embd: int) -> nn.Module:
     """Rescale a new layer, so that its output starts as large as that of the one it replaces."""
+    layer.to(next(host_ffn.parameters()))  # its device and precision
     weight = getattr(layer, "weight", layer.proj_out.weight)  # the output is linear in either
     x = torch.randn(1, 64, n_embd).to(weight)  # as large as what a LayerNorm gives
-    weight *= host_ffn(x).std() / layer(x).std()
+    was_training = host_ffn.training
+    weight *= host_ffn.eval()(x).std() / layer(x).std()  # dropout would inflate it
+    host_ffn.train(was_training)
     return layer
 
 

@@ -38,7 +38,7 @@ class Product(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         streams = self.proj_in(x).chunk(self.degree, dim=-1)  # degree × (..., hidden)
-        product = reduce(torch.mul, streams)
+        product = reduce(torch.mul, streams)  # TriPLU: a * b * c
         if self.norm:
             product = F.rms_norm(product, product.shape[-1:], eps=1e-8)
         return self.proj_out(self.alpha * product)
@@ -214,9 +214,12 @@ FFNS: dict[str, Callable[..., nn.Module]] = {
 @torch.no_grad()
 def match_scale(layer: Any, host_ffn: nn.Module, n_embd: int) -> nn.Module:
     """Rescale a new layer, so that its output starts as large as that of the one it replaces."""
+    layer.to(next(host_ffn.parameters()))  # its device and precision
     weight = layer.proj_out.weight
     x = torch.randn(1, 64, n_embd).to(weight)  # as large as what a LayerNorm gives
-    weight *= host_ffn(x).std() / layer(x).std()
+    was_training = host_ffn.training
+    weight *= host_ffn.eval()(x).std() / layer(x).std()  # dropout would inflate it
+    host_ffn.train(was_training)
     return layer
 
 

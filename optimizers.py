@@ -61,11 +61,12 @@ def weights(model: nn.Module) -> dict[str, Tensor]:
 
 def build_optimizers(model: nn.Module, config: Config) -> list[torch.optim.Optimizer]:
     """AdamW, then Muon if it is asked for. Each step sets the rate of every group."""
-    matrices = {
-        f"blocks.{name}.weight": module.weight
-        for name, module in model.get_submodule("blocks").named_modules()
-        if isinstance(module, nn.Linear) and config.optimizer == "muon"
-    }
+    matrices: dict[str, Tensor] = {}
+    stacks: dict[str, list[Tensor]] = {}  # a layer may write its proj_in as several Linears
+    for name, module in model.get_submodule("blocks").named_modules(prefix="blocks"):
+        if isinstance(module, nn.Linear) and config.optimizer == "muon":
+            matrices[f"{name}.weight"] = module.weight
+            stacks.setdefault(getattr(module, "stacked_in", name), []).append(module.weight)
     rest = {name: p for name, p in model.named_parameters() if name not in matrices}
     decayed = rest if config.decay_all else weights(model)
     groups = [
@@ -73,7 +74,7 @@ def build_optimizers(model: nn.Module, config: Config) -> list[torch.optim.Optim
         dict(params=[p for name, p in rest.items() if name not in decayed], decay=False),
     ]
     adamw = torch.optim.AdamW(groups, fused=True)
-    return [adamw, Muon(matrices.values())] if matrices else [adamw]
+    return [adamw, Muon(matrices.values(), stacks.values())] if matrices else [adamw]
 
 
 def set_hyperparameters(optimizers: list[torch.optim.Optimizer], step: int, config: Config) -> None:
@@ -90,21 +91,28 @@ class Muon(torch.optim.Optimizer):
 
     The update is scaled to AdamW's size, so that one learning rate serves both. torch.optim.Muon
     does the same in bfloat16, which is several times slower on a CPU without instructions for it.
+    Each of `stacks` lists matrices that count as one, above each other; by default each is alone.
     """
 
-    def __init__(self, matrices: Iterable[Tensor]) -> None:
+    def __init__(self, matrices: Iterable[Tensor], stacks: Iterable[list[Tensor]] = ()) -> None:
         super().__init__(matrices, dict(lr=0.0, weight_decay=0.0, betas=(0.9, None), decay=True))
+        self.stacks = list(stacks) or [[weight] for weight in self.param_groups[0]["params"]]
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
         (group,) = self.param_groups
         rate, momentum = group["lr"], group["betas"][0]
-        for weight in (weight for weight in group["params"] if weight.grad is not None):
-            average = self.state[weight].setdefault("average", torch.zeros_like(weight))
-            average.lerp_(weight.grad, 1 - momentum)
-            update = _orthogonalize(weight.grad.lerp(average, momentum))  # Nesterov's look-ahead
-            weight.mul_(1 - rate * group["weight_decay"])
-            weight.sub_(update, alpha=rate * 0.2 * math.sqrt(max(weight.shape)))
+        for stack in self.stacks:
+            ahead = {}
+            for weight, grad in ((w, w.grad) for w in stack if w.grad is not None):
+                average = self.state[weight].setdefault("average", torch.zeros_like(weight))
+                average.lerp_(grad, 1 - momentum)
+                ahead[weight] = grad.lerp(average, momentum)  # Nesterov's look-ahead
+            if ahead:
+                update = _orthogonalize(torch.cat(list(ahead.values())))
+                for weight, rows in zip(ahead, update.split([len(weight) for weight in ahead])):
+                    weight.mul_(1 - rate * group["weight_decay"])
+                    weight.sub_(rows, alpha=rate * 0.2 * math.sqrt(max(update.shape)))
 
 
 def _orthogonalize(x: Tensor) -> Tensor:

@@ -13,7 +13,6 @@ import json
 import os
 import shutil
 from array import array
-from bisect import bisect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -27,7 +26,15 @@ from tqdm import tqdm
 
 from configurator import JSON_LINES, Config, run_command
 from pmi import PMITable, count_pmi
-from recipes import RECIPES, Splits, input_files, read_input, read_text, recipe_splits
+from recipes import (
+    RECIPES,
+    Splits,
+    check_text_field,
+    input_files,
+    read_input,
+    read_text,
+    recipe_splits,
+)
 from tokenizer import END_OF_TEXT, Tokenizer, load_gpt2, train_bpe
 
 _FORMAT = 2
@@ -86,7 +93,8 @@ def _read_tokens(path: Path, dtype: str | np.dtype) -> Iterator[np.ndarray]:
 def _staging(out_dir: Path) -> Iterator[Path]:
     """A folder to work in, inside `out_dir`. If all goes well, its files replace the dataset."""
     taken = [name for name in _FILES if (out_dir / name).exists()]
-    if taken and "pmi.npz" not in taken:
+    is_ours = "meta.json" in taken and b'"splits": {' in (out_dir / "meta.json").read_bytes()
+    if taken and not (is_ours or "pmi.npz" in taken):
         raise ValueError(f"{out_dir} holds a {taken[0]} that is not ours; choose another --out_dir")
     stage, is_new = out_dir / ".preparing", not out_dir.exists()
     stage.mkdir(parents=True, exist_ok=True)
@@ -124,7 +132,12 @@ def _spool(splits: Splits, stage: Path) -> list[str]:
         if len(ends) == 1:
             raise ValueError("there is 1 document, but validation needs another; or give one .txt")
         kept = sizes["train"] * 9 // 10
-        kept = ends[max(bisect(ends, kept) - 1, 0)] if ends else kept  # no document is cut
+        kept = min(ends[:-1], key=lambda end: abs(end - kept), default=kept)  # no document is cut
+        if ends and 3 * kept < sizes["train"]:
+            raise ValueError(
+                f"one document is most of the text, and only {kept:,} of {sizes['train']:,} "
+                "characters would train; give that file alone, or use prepare.py with --val"
+            )
         sizes["train"], sizes["val"] = kept, sizes["train"] - kept
         with _open_spool(stage / "train", "r") as file:
             steps = (min(_CHUNK, kept - done) for done in range(0, kept, _CHUNK))
@@ -256,6 +269,11 @@ def _as_it_comes(config: Config, wanted: str | Tokenizer, check: bool) -> Datase
         raise ValueError(
             f"dataset {name!r} is not a file, a folder or a recipe ({', '.join(RECIPES)})"
         )
+    for key in ("data_dir", "out_dir"):
+        if getattr(config, key) and Path(getattr(config, key)).resolve().is_relative_to(
+            path.resolve()
+        ):
+            raise ValueError(f"our own files would become a part of {name}; give another --{key}")
     # Named by its content, so an edited file is never served stale.
     files = input_files(path)
     content = f"{_hashes(files, cache, check)} {config.encoding}"
@@ -410,6 +428,7 @@ def main(argv: list[str]) -> None:
         if any(size is not None and size < 1 for size in (args.max_bytes, args.max_eval_bytes)):
             raise ValueError("--max_bytes and --max_eval_bytes must be above 0")
         out_dir, usual = args.out_dir, "char"
+        check_text_field(args.input, args.text_field)
         how = {flag: getattr(args, flag) for flag in reading if getattr(args, flag)}
         splits = {"train": read_input(args.input, max_bytes=args.max_bytes, **how)}
         for name in ("val", "heldout"):

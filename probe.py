@@ -72,8 +72,13 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     add("--dataset", help="where the run's data is, if it has moved")
     add("--split", choices=["val", "heldout"], default="val")
     add("--eval_tokens", type=int, help="score at most this many; 0: all (default: as the run did)")
-    add("--blocks", type=_whole_numbers, help="only these blocks' FFNs, counted from 1: 1,2")
-    add("--bits", type=_whole_numbers, default=[8, 4, 3, 2], help="for round (default: 8,4,3,2)")
+    add(
+        "--blocks",
+        type=_whole_numbers,
+        action="extend",
+        help="only these blocks' FFNs, counted from 1: 1,2",
+    )
+    add("--bits", type=_whole_numbers, action="extend", help="for round (default: 8,4,3,2)")
     add("--clip", choices=["best", "max"], default="best", help="for round (default: best)")
     add("--weight_noise", type=float, default=0.2, help="for noise (default: 0.2)")
     add("--value_noise", type=float, default=0.5, help="for noise (default: 0.5)")
@@ -84,6 +89,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     add("--ffn_file", action="append", default=[], help="the code of the model's own layer, if any")
     add("--device", default="auto")
     options = parser.parse_intermixed_args(argv)
+    options.bits = options.bits or [8, 4, 3, 2]
     if not all(1 <= bits <= 16 for bits in options.bits):
         raise ValueError("--bits must be from 1 to 16")
     sizes = (options.eval_tokens or 0, options.weight_noise, options.value_noise, options.drop)

@@ -164,7 +164,8 @@ def main(argv: list[str]) -> None:
     packed = {name: by_id[id(p)] for name, p in tensors.items() if id(p) in rounded}
     floats = {name: tensor for name, tensor in saved["model"].items() if name not in packed}
     kept = {key: saved[key] for key in saved if key not in ("format", "optimizers", "progress")}
-    path = (source if source.is_dir() else source.parent) / "packed.pt"
+    name = "packed.pt" if source.stem in ("best", "ckpt") else f"{source.stem}.packed.pt"
+    path = source / "packed.pt" if source.is_dir() else source.with_name(name)
     save_checkpoint(path, **kept | dict(model=floats, packed=packed))
 
     in_weights = sum(len(entry["bytes"]) for entry in by_id.values())

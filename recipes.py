@@ -26,6 +26,11 @@ from configurator import JSON_LINES, warn
 from tokenizer import END_OF_TEXT
 
 _CHUNK = 1 << 20
+__all__ = [
+    *("Splits", "read_text", "byte_prefix", "read_input", "input_files"),
+    *("Download", "Recipe", "RECIPES", "recipe_splits"),
+]
+
 Splits = dict[str, Iterable[str]]  # "train", and maybe "val" and "heldout": the text, in chunks
 
 _NOT_TEXT = {  # by their first bytes
@@ -56,7 +61,9 @@ def _open_text(path: str | Path, encoding: str) -> Iterator[TextIO]:
                     f"{text.count(chr(0)) / len(text):.0%} of the start of {path} is NULs. Is it "
                     "UTF-16 (--encoding=utf-16-le), or token ids (give their folder)?"
                 )
-            yield io.TextIOWrapper(file, encoding)
+            reader = io.TextIOWrapper(file, encoding)
+            reader.read(text.startswith("\ufeff"))  # a byte-order mark that this encoding keeps
+            yield reader
         except UnicodeError as error:
             remedy = "name its encoding with --encoding, such as cp1252 or utf-16"
             if Path(path).suffix == ".bin":
@@ -114,12 +121,22 @@ def read_input(
     return _shuffled(documents(), max_bytes)
 
 
+def check_text_field(paths: Sequence[Path], text_field: str | None) -> None:
+    if text_field and not any(p.is_dir() or p.suffix.lower() in JSON_LINES for p in paths):
+        raise ValueError(
+            "--text_field is for JSON Lines, and such a file's name must end in .jsonl"
+        )
+
+
 def input_files(path: Path) -> list[Path]:
     """The file itself, or those in and below a folder, in one order on every system."""
     if not path.is_dir():
         return [path]
-    names = sorted(file.relative_to(path).parts for file in path.rglob("*") if file.is_file())
-    if files := [path.joinpath(*name) for name in names if not any(map(_HIDDEN.fullmatch, name))]:
+    names = sorted(found.relative_to(path).parts for found in path.rglob("*"))
+    shown = [path.joinpath(*name) for name in names if not any(map(_HIDDEN.fullmatch, name))]
+    for link in (found for found in shown if found.is_symlink() and found.is_dir()):
+        warn(f"{link} is a link to a folder, and is left out; give it to prepare.py --input")
+    if files := [found for found in shown if found.is_file()]:
         return files
     raise ValueError(f"the folder {path} holds no files")
 

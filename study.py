@@ -79,8 +79,9 @@ class _Planner:
                 "the arms would be scored on different text; give them one validation text, "
                 "and --eval_tokens=0 if their tokenizers differ"
             )
-        for arm, config in self.configs.items():
-            if (twin := next(name for name, c in self.configs.items() if _alike(c, config))) != arm:
+        firsts: dict[str, str] = {}
+        for arm, facts in zip(self.configs, self.facts):
+            if (twin := firsts.setdefault(facts["identity"], arm)) != arm:
                 print(f"note: arms {twin} and {arm} have the same settings", file=sys.stderr)
 
     def job(self, arm: str, config: Config, seed: int, label: str) -> Job:
@@ -163,10 +164,6 @@ def _describe(config: Config) -> tuple[ckpt.Start, dict[str, Any]]:
     )
 
 
-def _alike(a: Config, b: Config) -> bool:
-    return replace(a, out_dir=b.out_dir, seed=b.seed) == b
-
-
 def _require_no_crash(jobs: list[Job]) -> None:
     if failed := [job for job in jobs if not job.result()]:
         raise ValueError(
@@ -247,11 +244,7 @@ def main(argv: list[str]) -> None:
             print("the arms' tokens differ, so losses are in bits per byte", file=sys.stderr)
             unit, target = "bpb", None
         with ckpt.locked(plan.out_dir, "study"):
-            stored = plan.out_dir / "study.json"
-            if stored.exists() and (other := ckpt.load_json(stored, "name")["name"]) != name:
-                raise ValueError(
-                    f"{plan.out_dir} holds the study {other!r}; give another --out_dir"
-                )
+            _claim(plan.out_dir, name)
             tuning = {key: plan.tune(key, tune[key], tuning_seed, unit, run) for key in tune}
             jobs = [
                 plan.job(arm, replace(config, learning_rate=rate), seed, f"-lr{rate}" * bool(rates))
@@ -267,6 +260,14 @@ def main(argv: list[str]) -> None:
             study |= dict(tuning=tuning, tuning_seed=tuning_seed) if tuning else {}
             _report(study | dict(runs=[job.record() for job in jobs]), plan.out_dir)
     _require_no_crash(jobs)
+
+
+def _claim(out_dir: Path, name: str) -> None:
+    """From the start, since study.json may be days away, on a cluster."""
+    for path in (out_dir / "study.json", out_dir / ".owner.json"):
+        if path.exists() and (other := ckpt.load_json(path, "name")["name"]) != name:
+            raise ValueError(f"{out_dir} holds the study {other!r}; give another --out_dir")
+    ckpt.save_json(out_dir / ".owner.json", dict(name=name))
 
 
 def _check_tuning(tune: dict[str, Any], seed: int, seeds: list[int], rates: list[float]) -> None:

@@ -15,7 +15,8 @@ import torch
 from matplotlib.colors import ListedColormap
 from torch import Tensor, nn
 
-sys.path.insert(0, str(Path(__file__).parent.parent))
+if not __package__:  # run as a script
+    sys.path.insert(0, str(Path(__file__).parent.parent))
 import model_pyramid  # noqa: E402
 import model_shapes  # noqa: E402
 

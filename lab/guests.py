@@ -129,11 +129,15 @@ def hashes(config: Config) -> dict[str, str]:
         if callable(kind := spec.get("kind")):
             raise ValueError("a checkpoint cannot hold a class; name it, as in 'mine.py:MyLayer'")
         if place := _place(spec):
-            found[place] = _hash(inspect.getfile(_import(place)))
-        elif layer := host.FFNS.get(str(kind)):  # it may have been put there from outside
-            home = inspect.getmodule(getattr(layer, "func", layer))
-            if home is not host and (file := getattr(home, "__file__", None)):
-                found[str(kind)] = _hash(file)
+            source = _import(place)
+            found[place] = _hash(inspect.getfile(source))
+            layer = getattr(source, str(kind).rpartition(":")[2], None)
+        else:
+            source, layer = host, host.FFNS.get(str(kind))
+        # A package may import it from another file, and a user may have added it to FFNS.
+        home = inspect.getmodule(getattr(layer, "func", layer))
+        if home is not source and (file := getattr(home, "__file__", None)):
+            found[str(kind)] = _hash(file)
     return found
 
 
@@ -172,6 +176,12 @@ def vouched_for(checkpoint: dict[str, Any], files: str | Sequence[str]) -> dict[
 
 def build(file: ModuleType, config: Any, seed: int) -> Any:
     """The file's GPT, with every module seeded by its name."""
+    for spec in _specs(config.ffn):
+        if isinstance(kind := spec.get("kind"), str) and ":" not in kind and kind not in file.FFNS:
+            raise ValueError(
+                f"unknown ffn kind {kind!r}; choose from {', '.join(file.FFNS)}, or name a file "
+                "and its layer, as in mine.py:MyLayer or model_shapes:Triangle"
+            )
     with _watching_ffns() as chosen:
         model = file.GPT(replace(config, ffn=_changed(config.ffn, _resolved)))
     model.config.ffn = config.ffn  # as names, which a checkpoint can hold
@@ -189,16 +199,14 @@ def build(file: ModuleType, config: Any, seed: int) -> Any:
         return seeded(name, linear).weight.detach()
 
     blocks = {f"blocks.{n}.ffn": b for n, b in enumerate(model.blocks) if b.ffn is not None}
-    starts = {
-        linear: weight
-        for prefix, block in blocks.items()
-        for name, linears in _roles(block).items()
-        for sizes in [[linear.out_features for linear in linears]]
-        for linear, weight in zip(
-            linears, hosts(f"{prefix}.{name}", linears[0].in_features, sum(sizes)).split(sizes)
-        )
-        if type(linear) is nn.Linear
-    }
+    starts: dict[nn.Module, Tensor] = {}
+    for prefix, block in blocks.items():
+        for name, linears in _roles(block).items():
+            sizes = [linear.out_features for linear in linears]
+            whole = hosts(f"{prefix}.{name}", linears[0].in_features, sum(sizes))
+            for linear, weight in zip(linears, whole.split(sizes)):
+                linear.stacked_in = f"{prefix}.{name}"  # type: ignore[assignment]  # for Muon
+                starts |= {linear: weight} if _is_plain(linear) else {}
     # Children go first, so that a layer's own reset_parameters can overrule theirs.
     for name, module in reversed(list(model.named_modules())):
         if hasattr(module, "reset_parameters"):
@@ -218,6 +226,11 @@ def build(file: ModuleType, config: Any, seed: int) -> Any:
     return model
 
 
+def _is_plain(module: nn.Module) -> bool:
+    """A Linear, or a subclass that has no start of its own."""
+    return getattr(type(module), "reset_parameters", None) is nn.Linear.reset_parameters
+
+
 @contextmanager
 def _watching_ffns() -> Iterator[dict[Tensor, Tensor]]:
     """Collect the parameters of an FFN's parts to which it gives starting values of its own.
@@ -234,7 +247,7 @@ def _watching_ffns() -> Iterator[dict[Tensor, Tensor]]:
                 if part not in seen:
                     as_built[p] = p.detach().clone()
                 is_changed = p not in as_built or not p.equal(as_built[p])
-                is_rewritten = type(part) is nn.Linear and p._version != 1  # torch writes it once
+                is_rewritten = _is_plain(part) and p._version != 1  # torch writes it once
                 if name == "ffn" and (is_changed or is_rewritten):
                     chosen[p] = p.detach().clone()
             seen.add(part)
@@ -255,7 +268,7 @@ def _roles(block: Any) -> dict[str, list[nn.Linear]]:
     x = torch.randn(1, 8, block.ffn_norm.weight.numel())
     calls = _inputs_of(list(named.values()), block.ffn, x)
     last = [*calls][-1:]
-    first = [linear for linear, read in calls.items() if read is x and linear not in last]
+    first = [m for m, read in calls.items() if read.data_ptr() == x.data_ptr() and m not in last]
     roles = {name: [linear] for name, linear in named.items() if linear not in first + last}
     both = {"proj_in": first, "proj_out": last}
     return roles | {name: linears for name, linears in both.items() if linears}
@@ -265,10 +278,13 @@ def _roles(block: Any) -> dict[str, list[nn.Linear]]:
 def _inputs_of(linears: list[nn.Linear], layer: nn.Module, x: Tensor) -> dict[Any, Tensor]:
     """What each Linear reads when the layer is evaluated on x, in the order of their turns."""
     calls: dict[Any, Tensor] = {}
+
+    def note(linear: nn.Module, args: tuple, keywords: dict[str, Tensor]) -> None:
+        calls[linear] = [*args, *keywords.values()][0]
+
     with ExitStack() as undo:
         for linear in linears:
-            hook = linear.register_forward_pre_hook(lambda m, args: calls.update({m: args[0]}))
-            undo.enter_context(hook)
+            undo.enter_context(linear.register_forward_pre_hook(note, with_kwargs=True))
         undo.callback(layer.train)
         layer.eval()(x)
     return calls
@@ -290,8 +306,8 @@ def _rescale(block: Any, factor: Any, gelu_weight: Tensor) -> None:
     proj_out[0].forward = partial(_times_alpha, proj_out[0])  # type: ignore[method-assign]
 
 
-def _times_alpha(proj_out: Any, h: Tensor) -> Tensor:
-    return type(proj_out).forward(proj_out, proj_out.alpha * h)
+def _times_alpha(proj_out: Any, input: Tensor) -> Tensor:
+    return type(proj_out).forward(proj_out, proj_out.alpha * input)
 
 
 # ---- Checking it ----
@@ -302,9 +318,8 @@ def refuse_reading_ahead(model: Any) -> None:
     """Change the later tokens, and see that nothing earlier moves. This spoils `model`."""
     config, device = model.config, model.head.weight.device
     dice, length = torch.Generator().manual_seed(0), config.block_size
-    for p in model.parameters():
-        if not p.any():  # a projection or a gain that starts at zero would hide what it reads
-            p.copy_(0.1 * torch.randn(p.shape, generator=dice))
+    for p in model.parameters():  # a weight that starts at or near zero would hide what it reads
+        p += 0.1 * torch.randn(p.shape, generator=dice).to(p)
     outputs: list[tuple[str, Tensor]] = []
 
     def note(name: str, part: nn.Module, inputs: tuple[Tensor], output: Any) -> None:

@@ -4,7 +4,6 @@
 """
 
 import itertools
-import math
 import random
 import re
 from argparse import Namespace
@@ -415,8 +414,8 @@ def _arithmetic(subject: Subject, options: Namespace) -> _Rows:
     digits = max(len(n) for question in answers | trained for n in re.findall(r"\d+", question))
     dice = random.Random(0)
     pairs = [[dice.randrange(10**digits, 10 ** (digits + 1)) for _ in "ab"] for _ in range(100)]
-    for name, sign, operation in [("addition", "+", sum), ("multiplication", "*", math.prod)]:
-        larger = {f"{a}{sign}{b}=": str(operation([a, b])) for a, b in pairs}
+    for name, sign in [("addition", "+"), ("multiplication", "*")]:
+        larger = {f"{a}{sign}{b}=": str(a + b if sign == "+" else a * b) for a, b in pairs}
         answers |= larger
         marks = [not tokenizer.unknown(question) and is_right(question) for question in larger]
         yield f"{digits + 1}-digit {name}", f"{mean(marks):.1%} ({sum(marks)} of {len(marks)})"

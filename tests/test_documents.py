@@ -116,9 +116,9 @@ def test_a_sorted_list_does_not_teach_its_order(tmp_path, own_val):
     assert sum(a[0] == b[0] for a, b in pairwise(train)) < len(train) / 5  # by chance, an eighth
 
 
-@pytest.mark.parametrize("texts", [["a" * 99, "bb"], ["bb", "a" * 99]])
+@pytest.mark.parametrize("texts", [["a" * 4, "bb"], ["bb", "a" * 4]])
 def test_each_split_gets_a_document_however_uneven_they_are(opened, texts):
-    assert sorted(documents(opened("a.jsonl", rows(texts))).values()) == [["a" * 99], ["bb"]]
+    assert sorted(documents(opened("a.jsonl", rows(texts))).values()) == [["a" * 4], ["bb"]]
 
 
 def test_max_bytes_keeps_whole_documents(tmp_path):
@@ -126,3 +126,30 @@ def test_max_bytes_keeps_whole_documents(tmp_path):
     run(prepare, "--input", tmp_path / "a.jsonl", "--max_bytes=15", "--out_dir", tmp_path / "d")
     train, val = documents(load_dataset(tmp_path / "d")).values()
     assert sorted(train + val) == ["abcd", "wxyz", "éé"]
+
+
+def test_a_folder_is_never_silently_cut_short_or_mixed_with_our_files(tmp_path, capsys):
+    (folder := tmp_path / "book").mkdir()
+    (folder / "notes.md").write_text("a note")
+    (folder / "story.txt").write_text("a long story " * 50)
+    (folder / "a.txt").write_text("another")
+    (folder / "more").symlink_to(tmp_path)
+    with pytest.raises(ValueError, match="another --data_dir"):
+        dataset_for(Config(dataset=str(folder), data_dir=str(folder / "data")))
+    with pytest.raises(ValueError, match="one document is most of the text"):
+        lopsided = ["a note", END_OF_TEXT, "a long story " * 50, END_OF_TEXT]
+        prepare.prepare({"train": lopsided}, tmp_path / "lopsided")
+    assert len(recipes.input_files(folder)) == 3
+    assert "more is a link to a folder" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-32-be"])
+def test_a_byte_order_mark_is_dropped_in_any_encoding(tmp_path, encoding):
+    (tmp_path / "a.txt").write_bytes("\ufeff café\ufeff".encode(encoding))
+    assert "".join(recipes.read_text([tmp_path / "a.txt"], encoding)) == " café\ufeff"
+
+
+def test_a_text_field_needs_json_lines(tmp_path):
+    (tmp_path / "rows.txt").write_text(rows(STORIES))
+    flags = "--input", tmp_path / "rows.txt", "--text_field=text", f"--out_dir={tmp_path / 'out'}"
+    assert "must end in .jsonl" in refusal(prepare, *flags)

@@ -234,6 +234,18 @@ def test_what_cannot_be_packed_or_trained_further_is_refused(tiny, trained, few,
     assert "not 9" in refusal(quantize, f"--out_dir={tmp_path}")
 
 
+def test_a_packed_file_is_neither_replaced_by_another_models_nor_silently_stale(
+    tiny, tmp_path, capsys
+):
+    flags = *tiny, "--weight_bits=1", f"--out_dir={tmp_path}"
+    run(train, *flags)
+    run(quantize, f"--out_dir={shutil.copy(tmp_path / 'best.pt', tmp_path / 'a.pt')}")
+    assert [path.name for path in tmp_path.glob("*packed.pt")] == ["a.packed.pt"]
+    run(quantize, f"--out_dir={tmp_path}")
+    run(train, *flags, "--init_from=resume", "--max_iters=12")
+    assert "packed.pt is now out of date" in capsys.readouterr().err
+
+
 def test_a_new_run_sets_the_old_packed_file_aside(tiny, few, tmp_path):
     shutil.copy(few / "packed.pt", tmp_path)
     run(train, *tiny, f"--out_dir={tmp_path}")

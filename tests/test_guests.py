@@ -43,6 +43,17 @@ class Llama(nn.Module):
     def forward(self, x):
         return self.down(F.silu(self.gate(x)) * self.up(x))
 
+class MyLinear(nn.Linear):
+    pass
+
+class Roundabout(Llama):
+    def __init__(self, n_embd):
+        super().__init__(n_embd)
+        self.up, self.down = MyLinear(n_embd, 48, bias=False), MyLinear(48, n_embd, bias=False)
+    def forward(self, x):
+        rows = x.flatten(0, 1)
+        return self.down(input=F.silu(self.gate(rows)) * self.up(rows)).view_as(x)
+
 def picky(n_embd):
     first = nn.Linear(n_embd, n_embd)
     nn.init.eye_(first.weight)
@@ -54,9 +65,11 @@ class Mixer(Twin):
     def __init__(self, n_embd, how):
         super().__init__(n_embd)
         self.how, self.conv, self.norm = how, nn.Conv1d(n_embd, n_embd, 3), nn.BatchNorm1d(n_embd)
+        self.gain = nn.Parameter(torch.tensor(1e-7))
     def forward(self, x):
-        if self.how in ("ahead", "causal"):
-            x = self.conv(F.pad(x.mT, (1, 1) if self.how == "ahead" else (2, 0))).mT
+        if self.how in ("ahead", "causal", "quietly"):
+            y = self.conv(F.pad(x.mT, (2, 0) if self.how == "causal" else (1, 1))).mT
+            x = x + self.gain * y if self.how == "quietly" else y
         if self.how == "batch norm":
             x = self.norm(x.mT).mT
         if self.how == "in evaluation" and not self.training:
@@ -76,13 +89,29 @@ def built(ffn, model="triplu", **settings):
     return build_model(Config(model=model, block_size=16, model_args=dict(ffn=ffn, **settings)), 11)
 
 
-@pytest.mark.parametrize("host", ["--out_std=0", "--out_std=0.02", "--model=shapes"])
-@pytest.mark.parametrize("twin", ["Twin", "Llama"])
+@pytest.mark.parametrize("host", ["--out_std=0", "--optimizer=muon", "--model=shapes"])
+@pytest.mark.parametrize("twin", ["Twin", "Llama", "Roundabout"])
 def test_a_twin_of_a_built_in_layer_gets_its_loss(tiny, host, twin):
     run(train, *tiny, host, SWIGLU, "--out_dir=ours")
     run(train, *tiny, host, f"--ffn=mine.py:{twin}", "--out_dir=theirs")
     ours, theirs = (metrics_in(folder)[-1]["val_loss"] for folder in ("ours", "theirs"))
     assert theirs == pytest.approx(ours, abs=1e-5)
+
+
+def test_an_edit_to_a_packages_inner_file_is_noticed(monkeypatch):
+    Path("pkg").mkdir()
+    Path("mine.py").rename("pkg/layers.py")
+    Path("pkg/__init__.py").write_text("from .layers import Twin")
+    monkeypatch.syspath_prepend(Path.cwd())
+    config = Config(model_args=dict(ffn="pkg:Twin"))
+    before = run_identity(config, "")
+    Path("pkg/layers.py").write_text(LAYERS.replace("silu", "relu"))
+    assert run_identity(config, "") != before
+
+
+def test_fine_tuning_names_the_keys_that_it_overrules(tiny, trained, capsys):
+    run(train, *tiny, f"--init_from={trained}", "--ffn=geglu", "--n_layer=2", "--out_dir=run")
+    assert "so ffn will have no effect" in capsys.readouterr().err
 
 
 def test_values_that_a_layer_sets_are_kept_and_the_rest_are_the_hosts():
@@ -144,7 +173,8 @@ def test_the_multiplier_is_fixed_and_stored(tiny):
 
 
 @pytest.mark.parametrize(
-    "how, mode", [("ahead", "training"), ("batch norm", "training"), ("in evaluation",) * 2]
+    "how, mode",
+    [(how, "training") for how in ("ahead", "quietly", "batch norm")] + [("in evaluation",) * 2],
 )
 def test_a_layer_that_reads_ahead_is_refused(tiny, how, mode):
     ffn = ["mlp", dict(kind="mine.py:Mixer", how=how, rezero=True)]
@@ -225,6 +255,7 @@ def test_an_edit_changes_the_runs_that_use_the_file_and_no_others(kind, monkeypa
         ("mine.py:Mixer", "must take n_embd and its options"),
         ("broken.py:Twin", "ZeroDivisionError"),
         ("odd.py:number", "must give an nn.Module"),
+        ("triangle", "model_shapes:Triangle"),
         ("odd.py:narrow", "same shape"),
         (json.dumps(dict(kind="swiglu", rescale="yes")), "rescale must be"),
         (json.dumps(dict(kind="swiglu", hidden=10**20)), "at most 1,000,000"),

@@ -225,3 +225,12 @@ def test_a_hugging_face_model_trains_saves_reloads_and_generates(model, kind, ho
     loaded = names["Mine"].from_pretrained(tmp_path)
     assert torch.equal(loaded(ids).logits, network(ids).logits)
     assert torch.equal(loaded.generate(ids[:, :3], max_new_tokens=6), ids[:, :9])
+
+
+@pytest.mark.parametrize("file", map(model_file, ["triplu", "shapes", "pyramid"]))
+def test_match_scale_follows_the_hosts_precision_and_ignores_its_dropout(file):
+    torch.manual_seed(0)
+    host = nn.Sequential(nn.Linear(64, 64), nn.Dropout(0.5)).double()
+    layer, x = file.match_scale(file.FFNS["mlp"](64), host, 64), torch.randn(500, 64).double()
+    assert host.training
+    assert (layer(x).std() / host.eval()(x).std()).item() == pytest.approx(1, abs=0.1)

@@ -423,6 +423,7 @@ def test_a_second_study_in_one_folder_is_refused(config, tiny, tmp_path, launche
         assert "another study is using" in refusal(study, config, *flags)
     run(study, config, *flags)
     other = shutil.copy(config, tmp_path / "other.py")
+    (tmp_path / "study.json").unlink()  # as while its runs are still on a cluster
     assert "holds the study 'my question'" in refusal(study, other, *flags)
     assert len(launched) == 1
 
