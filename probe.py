@@ -72,12 +72,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     add("--dataset", help="where the run's data is, if it has moved")
     add("--split", choices=["val", "heldout"], default="val")
     add("--eval_tokens", type=int, help="score at most this many; 0: all (default: as the run did)")
-    add(
-        "--blocks",
-        type=_whole_numbers,
-        action="extend",
-        help="only these blocks' FFNs, counted from 1: 1,2",
-    )
+    add("--blocks", type=_whole_numbers, action="extend", help="only these FFNs, from 1 up: 1,2")
     add("--bits", type=_whole_numbers, action="extend", help="for round (default: 8,4,3,2)")
     add("--clip", choices=["best", "max"], default="best", help="for round (default: best)")
     add("--weight_noise", type=float, default=0.2, help="for noise (default: 0.2)")

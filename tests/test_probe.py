@@ -77,9 +77,7 @@ def test_pmi_gives_paired_differences(trained, train_one, probed):
 
 def test_sixteen_bits_change_almost_nothing_and_two_bits_a_lot(trained, probed):
     before = {path: path.read_bytes() for path in trained.iterdir()}
-    rows = probed(
-        "round", trained, "--bits=2", "--bits=16"
-    )  # 16 comes second: the 2 must have been undone
+    rows = probed("round", trained, "--bits=2", "--bits=16")  # so the 2 must have been undone
     assert abs(rows["16 bits: all weights"][0]) < 1e-3 < 0.05 < rows["2 bits: all weights"][0]
     assert abs(rows["16 bits: activations"][0]) < 0.01 < rows["2 bits: activations"][0]
     assert rows["2 bits: FFN weights"][1] == 2 * 2 * 8 * 16**2
