@@ -95,7 +95,7 @@ def test_a_twin_of_a_built_in_layer_gets_its_loss(tiny, host, twin):
     run(train, *tiny, host, SWIGLU, "--out_dir=ours")
     run(train, *tiny, host, f"--ffn=mine.py:{twin}", "--out_dir=theirs")
     ours, theirs = (metrics_in(folder)[-1]["val_loss"] for folder in ("ours", "theirs"))
-    assert theirs == pytest.approx(ours, abs=1e-5)
+    assert theirs == pytest.approx(ours, abs=5e-7)
 
 
 def test_an_edit_to_a_packages_inner_file_is_noticed(monkeypatch):
