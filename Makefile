@@ -5,7 +5,7 @@ SHELL = bash
 BESIDES_TORCH = pytest hypothesis $(shell sed '/^\#/d; /^torch/d; s/>=.*//' requirements.txt)
 LAYER_TESTS = $(addprefix tests/test_, triplu.py shapes.py pyramid.py models.py hosts.py released.py)
 
-.PHONY: demo quick test test-torch gpu lint
+.PHONY: demo quick test test-torch gpu league lint
 
 demo: .venv/installed
 	$(BIN)/python train.py config/quickstart.py
@@ -36,6 +36,10 @@ gpu: .venv/installed
 		| grep -E 'parameters|^step|^best' | tee -a out/gpu.md
 	echo '```' >> out/gpu.md
 	mv out/gpu.md results/gpu.md
+
+# About 8 hours on 2 CPU cores. The rules are in config/league.py.
+league: .venv/installed
+	$(BIN)/python results/run_league.py
 
 lint: .venv/installed
 	$(BIN)/ruff check .
