@@ -1,6 +1,6 @@
 """Measure speed and memory, as ratios from interleaved runs on whichever device is found.
 
-    python bench.py                            # the main tables; about 25 minutes on two CPU cores
+    python bench.py                            # the main tables; about 15 minutes on two CPU cores
     python bench.py heads decode               # or sweeps, tiny, pyramid, triplu, widths, trim
     python bench.py config/pyramid_queens.py   # a training step of every arm of a config
 

@@ -324,6 +324,22 @@ def _gains_stay_small(study: Study) -> list[Finding]:
     return [Finding(f"The largest gain is {largest:.3f}", HOLDS if largest <= 0.11 else FAILS)]
 
 
+def _ignored_and_worse(local: Study, probed: Study) -> list[Finding]:
+    whole = probed["arms_four_states"].named("with them")
+    rise = probed.probe("ablate", "arms_four_states", "FFN off in block 1, 2")
+    ignored = no_worse((whole + rise).named("arms_four_states without its early FFNs"), whole)
+    return [ignored, lower(local["local_late"], local["arms_four_states"])]
+
+
+def _disturbed(study: Study, *arms: str) -> list[Finding]:
+    rows = [("noise", "20% of values", "dropped values"), ("round", "3 bits: all", "3-bit weights")]
+    return [
+        lower(first.named(f"rise with {name}: {first.name}"), second)
+        for probe, label, name in rows
+        for first, second in [[study.probe(probe, arm, label) for arm in arms]]
+    ]
+
+
 def _one_bit(study: Study) -> list[Finding]:
     costs = [
         (study[f"{arm}_one_bit"] - study[arm]).named(f"{arm}'s rise")
@@ -387,9 +403,9 @@ _STAND_OUTS = [
     ),
     Claim(
         "7. Ignoring a layer is worse than never having it",
-        "By 0.13 to 0.17",
-        "pyramid_local",
-        lambda s: [lower(s["local_late"], s["arms_four_states"])],
+        "Switching it off costs 0.01 to 0.04, yet the model trails by 0.13 to 0.17",
+        "pyramid_local pyramid_probes",
+        _ignored_and_worse,
     ),
     Claim(
         "8. Skipping a sweep hurts, and uneven strengths hurt less",
@@ -454,6 +470,24 @@ _STAND_OUTS = [
         "2.726 vs 2.739 and 2.778",
         "pyramid",
         lambda s: [lower(s["transformer"], s[arm]) for arm in ("triangle_wrap", "triangle_open")],
+    ),
+    Claim(
+        "Also: the hexagonal layer trails the transformer",
+        "By 0.20",
+        "pyramid_probes",
+        lambda s: [lower(s["transformer"], s["hex"])],
+    ),
+    Claim(
+        "Also: the open triangle bears disturbances better than the transformer",
+        "Rises 10 to 12% smaller, and half as large",
+        "pyramid_probes",
+        lambda s: _disturbed(s, "triangle_open", "transformer"),
+    ),
+    Claim(
+        "Also: that comes from multiplying (our control has GELU layers in the pyramid)",
+        "What the robust models share",
+        "pyramid_probes",
+        lambda s: _disturbed(s, "triangle_open", "gelu_late"),
     ),
     Claim(
         "Left open: the late matrix product's lead survives 4,000 steps",

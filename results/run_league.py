@@ -3,7 +3,7 @@
     python results/run_league.py                   # from the top folder; every stage in turn
     python results/run_league.py half --jobs=4     # only some; flags go to study.py
 
-A stage that is stopped goes on where it was. write_results.py then makes the tables and the figure.
+A stage that is stopped goes on where it was. Each leaves its table in results/league*/study.md.
 """
 
 import runpy

@@ -125,7 +125,8 @@ from the race, they ran side by side, so their stored times do not count.
 |---|---|
 | Intel Xeon (Skylake) | Byte-BPE; the map; seed 1 of `pyramid.py`, except its open triangle |
 | AMD EPYC (Zen 5), MKL forced to AVX-512 | `triplu_char.py`; the learning rates; the tiny models |
-| AMD EPYC (Zen 4), likewise | The rest |
+| AMD EPYC (Zen 3) | `shapes_rounding.py`, `pyramid_probes.py`, `pyramid_integer.py` |
+| AMD EPYC (Zen 4), MKL forced to AVX-512 | The rest |
 
 Where two studies have the very same run, it was trained once.
 
@@ -173,9 +174,11 @@ What the verdicts leave out:
 {tiny}
 
 Losses and rises are in bits per character. Settings are the page's, and the text is 2 MiB of
-TinyStories, as the page's own is not available. Rises under rounding are taken on the first 50,000
-validation characters; in the row with an 8-bit projection they are added to the whole split's loss.
-That cube's FFNs take 209k bits, and SwiGLU's 197k. Ring dropout's rate, 0.25, is ours.
+TinyStories, as the page's own is not available. One start differs: the page's attention draws its
+input projection with a standard deviation of 0.088 (Xavier), and ours with 0.072. Rounding scales by
+the largest weight, as the page does. Its rises are taken on the first 50,000 validation characters;
+in the row with an 8-bit projection they are added to the whole split's loss. That cube's FFNs take
+209k bits, and SwiGLU's 197k. Ring dropout's rate, 0.25, is ours.
 
 ## The page's twelve stand-outs
 
@@ -187,8 +190,12 @@ trains one arm of every family for 1,000 steps with one seed.
 
 Losses are in bits per character. Settings are the page's, on the same TinyStories text, and scored
 on its first 50,000 validation characters, or 20,000 for the probes. Stand-out 7 rests on one seed
-of one pair of arms, and clears the threshold by only 0.002. All arms share the page's learning
-rate, which was tuned for none of them.
+of one pair of arms, and its gap clears the threshold by only 0.002. Its ablation is of a second run
+of that arm, on another CPU, which ends 0.005 lower: near enough to undo that margin. All arms share
+the page's learning rate, which was tuned for none of them.
+
+The stored map differs from the page in two ways, and `pyramid_probes.py` in neither: its `hex` has
+the layer's default start and bias, and its noise probe does not scale up what dropping leaves.
 
 **Per second** means steps × the cost of a step, without compiling or evaluation. Arms are compared
 when the quicker one ends. That is hard on the slower one, which is stopped before its learning rate
@@ -203,8 +210,12 @@ What the verdicts leave out:
 - Shrunk to the open triangle's number of products, the wrapped one has 15% fewer parameters. With
   no FFN in blocks 1 and 2, it has a sixth fewer than the full one.
 - The lesson of stand-out 11, that a short run misleads, holds here, though its example does not.
-- In the map, `gelu_late` leads the transformer by 0.13, where the page has 0.03. The hexagon is
-  level with the transformer, where the page has it 0.20 behind.
+- In the map, `gelu_late` leads the transformer by 0.13, where the page has 0.03.
+- `gelu_late` has no product, and bears every disturbance about as well as the models that have one.
+- The open triangle's long lines matter most: without the longest fifth it loses 0.20, and without the
+  shortest 0.03. A missing sweep costs under 0.03, whether or not the others are scaled by 3/2. The
+  hidden state's outer ring is cheaper to drop than as many random cells, except at the last level.
+  [The probes' tables](pyramid_probes) have the rest.
 - Offsets, staircases and a gain do quieten the early blocks, but that earns nothing here, since the
   product did not hurt there.
 - Our matrix step costs about what the transformer's does, so its lead is the same per second. On
@@ -238,10 +249,18 @@ cost.
 
 | What | Config |
 |---|---|
+| The league, in which fourteen layers get the same tuning (`make league`) | `league.py` |
 | Depth | `triplu_depth.py` |
+| The sweep of α | `triplu_alpha.py` |
 | Byte-BPE at the paper's size, which needs a GPU | `triplu_bpe.py`, `triplu_norm.py` |
 | The tiny triangle's other variants | `shapes_triangles.py` |
+| The narrow model's control, with MLPs in its late blocks only | `pyramid_narrow.py` |
+| Queens behind a gain, and a gain for each channel | `pyramid_removal.py` |
+| A longer reach for the local product | `pyramid_local.py` |
 | Each family of the map in full | the other `pyramid_*.py`, without `--arms` |
+
+Also built and tested, but with no stored result: [training under noise](../docs/few_bits.md), and
+`probe.py arithmetic` on numbers larger than any in training.
 """
 
 if __name__ == "__main__":
