@@ -12,7 +12,7 @@ demo: .venv/installed
 	$(BIN)/python sample.py --out_dir=out/quickstart --start="The class"
 
 quick: .venv/installed
-	$(BIN)/python -m pytest -m "not slow"
+	$(BIN)/python -m pytest -q -n auto --maxprocesses=4 -m "not slow"
 
 test: .venv/installed
 	$(BIN)/python -m pytest

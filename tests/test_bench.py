@@ -18,6 +18,7 @@ def test_jobs_take_turns():
     assert times.shape == (2, 3) and len(first) == 2
 
 
+@pytest.mark.slow
 def test_peak_memory_is_the_most_held_at_once():
     def job():
         kept = torch.empty(1000)

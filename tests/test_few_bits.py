@@ -139,6 +139,7 @@ def test_resuming_is_exact(tiny, tmp_path, how):
     assert load_json(tmp_path / "result.json")["compiled"] == (how != "false")
 
 
+@pytest.mark.slow
 def test_a_checkpoint_loads_with_its_rounding_and_without_its_noise(tiny, tmp_path):
     run(train, *tiny, *NOISES, "--activation_bits=2", f"--out_dir={tmp_path}")
     saved = load_checkpoint(tmp_path / "ckpt.pt")
@@ -161,6 +162,7 @@ def test_fine_tuning_inherits_the_bits_unless_it_names_others(tiny, few, tmp_pat
         assert (config["weight_bits"], config["activation_bits"]) == (1, bits)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_from_before_the_keys_had_them_off(tmp_path):
     old, data = ROOT / "tests/format1/pyramid", ROOT / "tests/format1/data"
     settings = load_checkpoint(old)["config"] | dict(dataset=str(data), out_dir=str(tmp_path))

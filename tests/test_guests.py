@@ -211,6 +211,7 @@ def test_a_checkpoint_runs_no_code_until_its_file_is_named(tiny, text_file, caps
     assert load_checkpoint("tuned")["config"]["model_args"]["ffn"] == "moved.py:Twin"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["model_shapes:checkpoint", "model_triplu:partial"])
 def test_a_checkpoint_can_name_only_the_layers_of_our_files(trained, kind):
     saved = load_checkpoint(trained)

@@ -39,6 +39,7 @@ def figures(monkeypatch):
     return saved
 
 
+@pytest.mark.slow
 def test_the_script_runs_from_any_folder(tmp_path):
     command = [sys.executable, math_shapes.__file__, "ring"]
     text = subprocess.run(command, cwd=tmp_path, capture_output=True, check=True).stdout
@@ -66,6 +67,7 @@ def test_tables(run, command, expected):
     assert expected in run(command)
 
 
+@pytest.mark.slow
 def test_your_shape_is_drawn_with_its_powers(run, figures):
     assert "your polygon 3 nilpotent" in run("closure --polygon '0,1/4 0, 1 .75,1' --plot a.svg")
     panels = figures["a.svg"].axes
@@ -74,6 +76,7 @@ def test_your_shape_is_drawn_with_its_powers(run, figures):
     assert panels[3].get_xlabel() == "$R^8$, density 0.00"
 
 
+@pytest.mark.slow
 def test_your_polygon_is_drawn_with_its_points_on_your_lattice(run, figures):
     text = run("pick --polygon '-2,0 2,0 -2,4' --lattice triangular --plot a.png")
     assert "15 12 225 45 45" in text

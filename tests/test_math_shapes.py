@@ -188,6 +188,7 @@ def test_composition_equals_the_boolean_product():
         assert np.array_equal(experiments.pattern_matrix(exact, 25), left @ right), (r, s)
 
 
+@pytest.mark.slow
 def test_kind_and_cost_agree_with_real_matrices():
     for shape in experiments.random_patterns(60, seed=2):
         mask = inside([(int(240 * x), int(240 * y)) for x, y in shape], *np.indices((241, 241)))

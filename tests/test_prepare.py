@@ -106,6 +106,7 @@ def test_a_failure_keeps_the_old_dataset_and_other_files_are_never_touched(text,
     assert "not ours" in refusal(prepare, "--input", tmp_path / "in.txt", "--out_dir", tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", [(), BPE])
 @pytest.mark.parametrize(
     "content",
@@ -279,6 +280,7 @@ def test_all_the_work_is_done_inside_out_dir(text, tmp_path):
     assert len(list((tmp_path / "data").iterdir())) == 4
 
 
+@pytest.mark.slow
 def test_the_next_run_clears_what_a_killed_one_left(text, tmp_path):
     dying = "(os._exit(0) for _ in [1])"
     splits = f"dict(train=['my corpus'], val={dying})"
@@ -366,11 +368,13 @@ def test_the_tokenizer_key_changes_a_datasets_tokens(tmp_path):
 # ---- Recipes ----
 
 
+@pytest.mark.slow
 def test_the_built_in_text_repeats_no_paragraph(tmp_path):
     paragraphs = "".join(texts(load_dataset("python_docs", tmp_path)).values()).split("\n\n")
     assert len(paragraphs) == len(set(paragraphs)) > 1000
 
 
+@pytest.mark.slow
 def test_arithmetic_is_right_and_its_splits_share_no_problem(tmp_path):
     problems = []
     for split in RECIPES["arithmetic_lite"].split().values():

@@ -75,6 +75,7 @@ def test_pmi_gives_paired_differences(trained, train_one, probed):
     assert (third, no_gap, no_margin) == (first, 0, 0)
 
 
+@pytest.mark.slow
 def test_sixteen_bits_change_almost_nothing_and_two_bits_a_lot(trained, probed):
     before = {path: path.read_bytes() for path in trained.iterdir()}
     rows = probed("round", trained, "--bits=2", "--bits=16")  # so the 2 must have been undone
@@ -121,6 +122,7 @@ def test_rescaling_keeps_the_mean_of_dropped_values(trained, probed, monkeypatch
     assert rows["50% of values dropped"] == [rise(trained, doubled)]
 
 
+@pytest.mark.slow
 def test_sweeps_of_several_heads_and_gains_of_channels(train_one, probed):
     layer = dict(kind="triangle", side=4, heads=2, rezero="channel")
     folder = train_one("--model=shapes", f"--ffn={layer}")
@@ -170,6 +172,7 @@ def test_sweeps_gains_and_lines_of_a_triangle(train_one, probed):
     assert "2 bits: own weights" in probed("round", folder, "--bits=2")
 
 
+@pytest.mark.slow
 def test_rings_of_a_hexagon(train_one, probed):
     folder = train_one("--model=shapes", "--ffn={'kind': 'hexconv', 'radius': 1}")
 
@@ -208,6 +211,7 @@ def test_trained_states_and_unseen_shifts(train_one, probed):
     assert rows["unseen shift (3, 1) in block 1"] == [moved]
 
 
+@pytest.mark.slow
 def test_a_fixed_queens_mask_suffers_from_another(train_one, probed):
     folder = train_one("--model=pyramid", f"--ffn={dict(kind='queens', side=6, placement=0)}")
     assert probed("states", folder)["unseen queens placement 1"][0] > 0.05

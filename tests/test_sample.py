@@ -104,6 +104,7 @@ def of_documents(request, tiny, tmp_path_factory):
     return load_model(load_checkpoint(folder))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "prompt, story",
     [(start, "once a time") for start in ("", "on", "once a", "once a ", "once a tim")]

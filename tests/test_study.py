@@ -130,6 +130,7 @@ def drawn(study, folder):
     return save.call_args.args[0].axes
 
 
+@pytest.mark.slow
 def test_the_figure_shows_the_curves_and_the_paired_differences(tmp_path):
     two = made_up({("base", 1): [1.0, 3.0], ("new", 1): [0.5, 2.4]})
     by_step, by_second, gaps = drawn(two, tmp_path)

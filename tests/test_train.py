@@ -415,6 +415,7 @@ train.main(sys.argv[1:])
     assert [line["step"] for line in metrics_in(tmp_path)] == [3, 6, 9]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", NOISY)
 def test_evaluating_does_not_move_training(tiny, tmp_path, model):
     for interval in (1, 4):
