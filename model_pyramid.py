@@ -480,6 +480,9 @@ class _CellLinear(nn.Linear):
         return self.weight.unflatten(0, (-1, self.n_out)).expand(self.cells, -1, -1)
 
     def forward(self, x: Tensor) -> Tensor:
+        if _needs_formula(x):
+            by_cell = x.unflatten(1, (self.cells, self.in_features))
+            return torch.einsum("coi,tci->tco", self.by_cell(), by_cell).flatten(1)
         return (self.by_cell() @ x.T.unflatten(0, (self.cells, self.in_features))).flatten(0, 1).T
 
 
@@ -1058,7 +1061,9 @@ class _Banded(torch.autograd.Function):
 def _needs_formula(x: Tensor) -> bool:
     """The fast paths are plain forward and backward passes, over a known number of real tokens."""
     transformed = torch._C._are_functorch_transforms_active()  # torch.func's grad, vmap, jvp ...
-    return transformed or torch.compiler.is_exporting() or x.is_meta or x.numel() == 0
+    # In torch 2.10 and 2.11, is_exporting() is true under torch.compile too, and its flag is not.
+    exporting = getattr(torch.compiler, "_is_exporting_flag", torch.compiler.is_exporting())
+    return transformed or exporting or x.is_meta or x.numel() == 0
 
 
 class _Table(nn.Module):

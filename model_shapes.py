@@ -788,7 +788,9 @@ class _Banded(torch.autograd.Function):
 def _needs_formula(x: Tensor) -> bool:
     """The fast paths are plain forward and backward passes, over a known number of real tokens."""
     transformed = torch._C._are_functorch_transforms_active()  # torch.func's grad, vmap, jvp ...
-    return transformed or torch.compiler.is_exporting() or x.is_meta or x.numel() == 0
+    # In torch 2.10 and 2.11, is_exporting() is true under torch.compile too, and its flag is not.
+    exporting = getattr(torch.compiler, "_is_exporting_flag", torch.compiler.is_exporting())
+    return transformed or exporting or x.is_meta or x.numel() == 0
 
 
 class _Table(nn.Module):

@@ -175,10 +175,10 @@ What the verdicts leave out:
 
 Losses and rises are in bits per character. Settings are the page's, and the text is 2 MiB of
 TinyStories, as the page's own is not available. One start differs: the page's attention draws its
-input projection with a standard deviation of 0.088 (Xavier), and ours with 0.072. Rounding scales by
-the largest weight, as the page does. Its rises are taken on the first 50,000 validation characters;
-in the row with an 8-bit projection they are added to the whole split's loss. That cube's FFNs take
-209k bits, and SwiGLU's 197k. Ring dropout's rate, 0.25, is ours.
+input projection with a standard deviation of 0.088 (Xavier), and ours with 0.072. Rounding scales
+by the largest weight, as the page does. Its rises are taken on the first 50,000 validation
+characters; in the row with an 8-bit projection they are added to the whole split's loss. That
+cube's FFNs take 209k bits, and SwiGLU's 197k. Ring dropout's rate, 0.25, is ours.
 
 ## The page's twelve stand-outs
 
@@ -212,10 +212,10 @@ What the verdicts leave out:
 - The lesson of stand-out 11, that a short run misleads, holds here, though its example does not.
 - In the map, `gelu_late` leads the transformer by 0.13, where the page has 0.03.
 - `gelu_late` has no product, and bears every disturbance about as well as the models that have one.
-- The open triangle's long lines matter most: without the longest fifth it loses 0.20, and without the
-  shortest 0.03. A missing sweep costs under 0.03, whether or not the others are scaled by 3/2. The
-  hidden state's outer ring is cheaper to drop than as many random cells, except at the last level.
-  [The probes' tables](pyramid_probes) have the rest.
+- The open triangle's long lines matter most: without the longest fifth it loses 0.20, and without
+  the shortest 0.03. A missing sweep costs 0.02 to 0.03, whether or not the others are scaled by
+  3/2. The hidden state's outer ring is cheaper to drop than as many random cells, though barely at
+  the last level. [The probes' tables](pyramid_probes) have the rest.
 - Offsets, staircases and a gain do quieten the early blocks, but that earns nothing here, since the
   product did not hurt there.
 - Our matrix step costs about what the transformer's does, so its lead is the same per second. On
