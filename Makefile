@@ -15,7 +15,7 @@ quick: .venv/installed
 	$(BIN)/python -m pytest -q -n auto --maxprocesses=4 -m "not slow"
 
 test: .venv/installed
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest -n auto --maxprocesses=4
 
 # The layers under another release of torch, in an environment of its own: make test-torch TORCH=2.11
 test-torch:
