@@ -4,6 +4,7 @@
     python results/run_league.py half --jobs=4     # only some; flags go to study.py
 
 A stage that is stopped goes on where it was. Each leaves its table in results/league*/study.md.
+Equal seconds use the step times in results/league; the stage `times`, if named, takes them again.
 """
 
 import runpy
@@ -87,7 +88,9 @@ def _run(stage: str, flags: list[str]) -> None:
 
 def main(argv: list[str]) -> None:
     known = ["times", "steps", "seconds", *_FINALS]
-    bearable = [stage for stage in known if stage not in _FOR_A_GPU or torch.cuda.is_available()]
+    bearable = [
+        stage for stage in known[1:] if stage not in _FOR_A_GPU or torch.cuda.is_available()
+    ]
     flags = [word for word in argv if word.startswith("-")]
     stages = [word for word in argv if word not in flags] or bearable
     if unknown := set(stages) - set(known):

@@ -227,7 +227,7 @@ def test_a_hugging_face_model_trains_saves_reloads_and_generates(model, kind, ho
     assert torch.equal(loaded.generate(ids[:, :3], max_new_tokens=6), ids[:, :9])
 
 
-@pytest.mark.parametrize("file", map(model_file, ["triplu", "shapes", "pyramid"]))
+@pytest.mark.parametrize("file", [*map(model_file, ["triplu", "shapes", "pyramid"])])
 def test_match_scale_follows_the_hosts_precision_and_ignores_its_dropout(file):
     torch.manual_seed(0)
     host = nn.Sequential(nn.Linear(64, 64), nn.Dropout(0.5)).double()
