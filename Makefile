@@ -37,7 +37,7 @@ gpu: .venv/installed
 	echo '```' >> out/gpu.md
 	mv out/gpu.md results/gpu.md
 
-# About 8 hours on 2 CPU cores. The rules are in config/league.py.
+# Several hundred runs, so hours on a CPU. The rules are in config/league.py.
 league: .venv/installed
 	$(BIN)/python results/run_league.py
 

@@ -270,9 +270,8 @@ def _as_it_comes(config: Config, wanted: str | Tokenizer, check: bool) -> Datase
             f"dataset {name!r} is not a file, a folder or a recipe ({', '.join(RECIPES)})"
         )
     for key in ("data_dir", "out_dir"):
-        if getattr(config, key) and Path(getattr(config, key)).resolve().is_relative_to(
-            path.resolve()
-        ):
+        folder = getattr(config, key)
+        if folder and Path(folder).resolve().is_relative_to(path.resolve()):
             raise ValueError(f"our own files would become a part of {name}; give another --{key}")
     # Named by its content, so an edited file is never served stale.
     files = input_files(path)

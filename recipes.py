@@ -103,7 +103,7 @@ def read_input(
     max_bytes: int | None = None,
 ) -> Iterator[str]:
     """Plain files as one text; anything else as shuffled documents, each ending in END_OF_TEXT."""
-    if not (line_documents or any(p.is_dir() or p.suffix.lower() in JSON_LINES for p in paths)):
+    if not (line_documents or _hold_documents(paths)):
         return byte_prefix(read_text(paths, encoding), max_bytes)
 
     def documents() -> Iterator[Iterable[str]]:
@@ -121,8 +121,12 @@ def read_input(
     return _shuffled(documents(), max_bytes)
 
 
+def _hold_documents(paths: Sequence[Path]) -> bool:
+    return any(path.is_dir() or path.suffix.lower() in JSON_LINES for path in paths)
+
+
 def check_text_field(paths: Sequence[Path], text_field: str | None) -> None:
-    if text_field and not any(p.is_dir() or p.suffix.lower() in JSON_LINES for p in paths):
+    if text_field and not _hold_documents(paths):
         raise ValueError(
             "--text_field is for JSON Lines, and such a file's name must end in .jsonl"
         )

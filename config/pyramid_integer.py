@@ -2,7 +2,7 @@
 
 The page simulates few bits in floats, and never trains both together. These sizes and this rate are
 ours. docs/few_bits.md has the commands that pack these runs and score them in integers.
-Cost: about 5 minutes a run on one CPU core.
+Cost: about a quarter of an hour a run on one CPU core, with --compile=true.
 """
 
 base = "pyramid.py"

@@ -117,7 +117,7 @@ def test_a_sorted_list_does_not_teach_its_order(tmp_path, own_val):
 
 
 @pytest.mark.parametrize("texts", [["a" * 4, "bb"], ["bb", "a" * 4]])
-def test_each_split_gets_a_document_however_uneven_they_are(opened, texts):
+def test_each_split_gets_one_of_two_unequal_documents(opened, texts):
     assert sorted(documents(opened("a.jsonl", rows(texts))).values()) == [["a" * 4], ["bb"]]
 
 
@@ -153,3 +153,16 @@ def test_a_text_field_needs_json_lines(tmp_path):
     (tmp_path / "rows.txt").write_text(rows(STORIES))
     flags = "--input", tmp_path / "rows.txt", "--text_field=text", f"--out_dir={tmp_path / 'out'}"
     assert "must end in .jsonl" in refusal(prepare, *flags)
+
+
+def test_a_large_document_may_train_but_not_validate(opened):
+    assert documents(opened("a.jsonl", rows(["bb", "a" * 99])))["train"] == ["a" * 99]
+    with pytest.raises(ValueError, match="only 3 of 103 characters would train"):
+        opened("b.jsonl", rows(["a" * 99, "bb"]))
+
+
+def test_a_dataset_that_lost_its_pmi_table_can_be_prepared_again(tmp_path):
+    prepare.prepare({"train": STORIES}, tmp_path)
+    (tmp_path / "pmi.npz").unlink()
+    prepare.prepare({"train": STORIES}, tmp_path)
+    assert (tmp_path / "pmi.npz").exists()
