@@ -1,7 +1,9 @@
 """The settings of a run. Later wins: the defaults below, a config file, its arm, then the flags."""
 
 import ast
+import atexit
 import difflib
+import gc
 import importlib
 import inspect
 import io
@@ -360,6 +362,7 @@ def run_command(main: Callable[[list[str]], None]) -> None:
     """Run a script's main, so that a user's mistake ends in a line and not in a traceback."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace", line_buffering=True)  # for ASCII terminals
+    atexit.register(gc.freeze)  # or Python would spend a second at exit collecting torch's objects
     try:
         try:
             main(sys.argv[1:])
