@@ -37,9 +37,10 @@ gpu: .venv/installed
 	echo '```' >> out/gpu.md
 	mv out/gpu.md results/gpu.md
 
-# Several hundred runs, so hours on a CPU. The rules are in config/league.py.
+# Hours on a CPU. The rules are in config/league.py. For some only: make league STAGES="steps seconds"
 league: .venv/installed
-	$(BIN)/python results/run_league.py
+	$(BIN)/python results/run_league.py $(STAGES) --compile=true
+	$(BIN)/python results/write_results.py
 
 lint: .venv/installed
 	$(BIN)/ruff check .

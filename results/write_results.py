@@ -1,8 +1,9 @@
 """Write results/README.md and the figures from the stored studies: python results/write_results.py
 
-The code fills the tables. The prose around them is _PAGE, below.
+The code fills the tables, and the league's in the top README. The prose here is _PAGE, below.
 """
 
+import re
 import sys
 from pathlib import Path
 from statistics import mean
@@ -12,6 +13,7 @@ sys.path.insert(0, str(_RESULTS.parent))
 from claims import TABLES, Claim  # noqa: E402
 from draw_results import draw  # noqa: E402
 from evidence import NOT_RUN, STEP_COSTS, VERDICTS, Finding, NotRun, Study, lower  # noqa: E402
+from standings import League  # noqa: E402
 
 from checkpoint import load_json  # noqa: E402
 from lab.plots import plot_study  # noqa: E402
@@ -77,9 +79,15 @@ def _readme() -> str:
         **{name: _claims(claims) for name, claims in TABLES.items()},
         step_costs=f"{costs}. Each is {timed['measure']}, by `{timed['command']}` on "
         f"{timed['hardware']}.",
+        league=League(_RESULTS).details(),
         race=_race(race),
         race_gaps="\n".join(f"- {gap.text}" for gap in gaps),
     )
+
+
+def _front_page() -> str:
+    page = (_RESULTS.parent / "README.md").read_text(encoding="utf-8")
+    return re.sub(r"(?ms)^\| Layer .*?\|$(?=\n\n)", League(_RESULTS).headline(), page, count=1)
 
 
 _PAGE = """\
@@ -89,9 +97,10 @@ _PAGE = """\
 Language Models*, of which we had only a summary. "The page" is Simon Strandgaard's *Can square
 matrices be replaced by n-gons?* ([Sources](../README.md#sources)).
 
-Here is each of their claims with our verdict, then [the race](#the-race-against-nanogpt) and
-[what was not run](#not-run). [Results](../docs/results.md) says what we learned, and
-[Layers](../docs/layers.md) explains each layer named here.
+Here is each of their claims with our verdict, then [the league](#the-league),
+[the race](#the-race-against-nanogpt) and [what was not run](#not-run).
+[Results](../docs/results.md) says what we learned, and [Layers](../docs/layers.md) explains each
+layer named here.
 
 `python results/write_results.py` writes this file and the figures, so edit that script, or the
 comparisons in `claims.py`. To add a study, copy its `study.*` files to `results/CONFIG_NAME/`, and
@@ -125,7 +134,7 @@ from the race, they ran side by side, so their stored times do not count.
 |---|---|
 | Intel Xeon (Skylake) | Byte-BPE; the map; seed 1 of `pyramid.py`, except its open triangle |
 | AMD EPYC (Zen 5), MKL forced to AVX-512 | `triplu_char.py`; the learning rates; the tiny models |
-| AMD EPYC (Zen 3) | `shapes_rounding.py`, `pyramid_probes.py`, `pyramid_integer.py` |
+| AMD EPYC (Zen 3) | `shapes_rounding.py`, `pyramid_probes.py`, `pyramid_integer.py`; the league |
 | AMD EPYC (Zen 4), MKL forced to AVX-512 | The rest |
 
 Where two studies have the very same run, it was trained once.
@@ -221,6 +230,32 @@ What the verdicts leave out:
 - Our matrix step costs about what the transformer's does, so its lead is the same per second. On
   the page it took 1.6 times as long.
 
+## The league
+
+```sh
+make league STAGES="steps seconds"   # about three hours
+```
+
+[The rules](../config/league.py) were fixed before the first run, and
+[the standings](../README.md#which-layer-should-i-try) are on the front page. Every run was
+compiled, and none of the judged runs diverged. There are full tables for
+[equal steps](league/study.md), with eight seeds and every tuning trial, and for
+[equal seconds](league_seconds/study.md), with five.
+
+{league}
+
+"Scale" multiplies the α rule's. "Minus the winner" is at equal steps, and is corrected for all 91
+pairs, since these same seeds picked the winner. Step times are uncompiled / compiled, interleaved
+on an idle CPU with 2 threads.
+
+- Tuning has one seed, and the rules do not widen the three scales. A layer whose scale is 0.5 or 2
+  might do better beyond it.
+- Equal seconds rest on those step times, which depend on the CPU. In another model,
+  [TriPLU's step](../docs/speed.md#triplu) cannot be told from SwiGLU's. Add the stage `times` first
+  to take them on your own machine.
+- The aim was to resolve 0.01 nats. At equal steps, degree 4 and the GELU MLP miss it. At equal
+  seconds most do.
+
 ## The race against nanoGPT
 
 ```sh
@@ -249,7 +284,6 @@ cost.
 
 | What | Config |
 |---|---|
-| The league, in which fourteen layers get the same tuning (`make league`) | `league.py` |
 | Depth | `triplu_depth.py` |
 | The sweep of α | `triplu_alpha.py` |
 | Byte-BPE at the paper's size, which needs a GPU | `triplu_bpe.py`, `triplu_norm.py` |
@@ -259,12 +293,18 @@ cost.
 | A longer reach for the local product | `pyramid_local.py` |
 | Each family of the map in full | the other `pyramid_*.py`, without `--arms` |
 
+Nor were the league's finals, its rule 5: `make league STAGES="half twice long wikitext"`, and with
+a GPU `STAGES="wide paper"`.
+
 Also built and tested, but with no stored result: [training under noise](../docs/few_bits.md), and
 `probe.py arithmetic` on numbers larger than any in training.
 """
 
 if __name__ == "__main__":
     (_RESULTS / "README.md").write_text(_readme(), "utf-8")
+    (_RESULTS.parent / "README.md").write_text(_front_page(), "utf-8")
+    League(_RESULTS).figure().savefig(_RESULTS.parent / "docs/img/league.png", dpi=130)
     for path in _RESULTS.glob("*/study.json"):
-        plot_study(Study(path.parent).stored, path.with_suffix(".png"))
+        if not path.parent.name.startswith("league"):  # they share the figure above
+            plot_study(Study(path.parent).stored, path.with_suffix(".png"))
     draw(_RESULTS, _RESULTS.parent / "docs/img")

@@ -6,7 +6,8 @@ import pytest
 from claims import TABLES, Claim, _at_equal_time
 from commands import ROOT
 from evidence import FAILS, HOLDS, NOISE, NOT_RUN, Score, Study, level, lower, no_worse, step_cost
-from write_results import _readme, _row
+from standings import League
+from write_results import _front_page, _readme, _row
 
 from checkpoint import save_json
 from configurator import read_config_file
@@ -149,3 +150,9 @@ def test_the_readme_is_what_the_results_give():
     page = (ROOT / "results/README.md").read_text(encoding="utf-8")
     assert len(re.findall(r"(?m)^\| .*\| (\*\*.*\*\*|not run) \|", page)) == len(CLAIMS)
     assert _readme() == page, "run python results/write_results.py"
+
+
+def test_the_front_pages_table_is_what_the_league_gives():
+    page = (ROOT / "README.md").read_text(encoding="utf-8")
+    assert League(ROOT / "results").headline() in page, "run python results/write_results.py"
+    assert _front_page() == page

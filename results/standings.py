@@ -1,0 +1,122 @@
+"""The league's tables and figure, from the stages that run_league.py has stored."""
+
+from dataclasses import replace
+from math import comb, inf
+from pathlib import Path
+from statistics import mean
+
+from matplotlib.figure import Figure
+
+from checkpoint import load_json
+from lab.plots import _COLOURS, _tidy
+from lab.report import Arm, best_arms, best_value, verdict
+from lab.tables import format_table
+from paired import mean_and_margin
+
+__all__: list[str] = []  # a part of write_results.py; it offers no names of its own
+
+_STAGES = {
+    "league": "Equal steps",
+    "league_seconds": "Equal seconds",
+    "league_half": "Width 48",
+    "league_twice": "Width 192",
+    "league_long": "2,800 steps",
+    "league_wikitext": "WikiText-2",
+    "league_wide": "Width 384",
+    "league_paper": "The paper's size",
+}
+_NAMES = {
+    "swiglu": "SwiGLU",
+    "mlp": "GELU MLP",
+    "relu2": "Squared ReLU",
+    "triplu": "TriPLU",
+    "gated_triple": "Gated triple product",
+    "degree4": "Degree 4",
+    "hexconv": "Hexagonal convolution",
+    "matrix": "Matrix product",
+    "local": "Local product",
+}
+_SHADES = {"better": _COLOURS[1], "worse": _COLOURS[2]}
+
+
+def _name(arm: str) -> str:
+    return _NAMES.get(arm, arm.replace("_", " with ").capitalize())
+
+
+def _loss(arm: Arm) -> float:
+    """An entrant that diverges in any seed has lost."""
+    losses = arm.best_losses("nats").values()
+    return mean(losses) if len(losses) == len(arm.runs) else inf
+
+
+def _gap(arm: Arm, rival: Arm) -> str:
+    if arm is rival:
+        return "0"
+    if not (gaps := arm.differences(rival, "nats")):
+        return verdict(arm, rival, "nats")
+    return "{:+.3f} ± {:.3f}".format(*mean_and_margin(gaps, arm.comparisons))
+
+
+class League:
+    def __init__(self, results: Path) -> None:
+        self.stages = {
+            title: {arm.name: arm for arm in best_arms(load_json(path))}
+            for folder, title in _STAGES.items()
+            if (path := results / folder / "study.json").exists()
+        }
+        self.ranked = sorted(self.stages["Equal steps"].values(), key=_loss)
+        self.tuning = load_json(results / "league/study.json")["tuning"]
+        self.step_ms = load_json(results / "league/step_ms.json")["steps"]
+
+    def headline(self) -> str:
+        """The README's table. A column of gaps is the loss minus SwiGLU's."""
+        ms = {arm: min(modes.values()) for arm, modes in self.step_ms.items()}
+        rows = [
+            {"Layer": _name(arm.name), "Loss": f"{_loss(arm):.3f}"}
+            | {
+                title: _gap(arms[arm.name], arms["swiglu"])
+                for title, arms in list(self.stages.items())[:2]
+                if arm.name in arms
+            }
+            | {"Step time": f"{ms[arm.name] / ms['swiglu']:.2f}×"}
+            for arm in self.ranked
+        ]
+        return format_table(rows)
+
+    def details(self) -> str:
+        # The winner was picked by these same seeds, so its intervals must hold for every pair.
+        winner, pairs = self.ranked[0], comb(len(self.ranked), 2)
+        rows = [
+            {
+                "Arm": arm.name,
+                "Parameters": f"{arm.runs[0]['parameters']:,}",
+                "Rate": f"{arm.learning_rate:g}",
+                "Scale": f"{best_value(self.tuning['ffn.rescale'][arm.name]):g}",
+                "Minus the winner": _gap(
+                    arm if arm is winner else replace(arm, comparisons=pairs), winner
+                ),
+                "ms a step": "{uncompiled:.0f} / {compiled:.0f}".format(**self.step_ms[arm.name]),
+            }
+            for arm in self.ranked
+        ]
+        return format_table(rows)
+
+    def figure(self) -> Figure:
+        figure = Figure(figsize=(2 + 3.5 * min(len(self.stages), 3), 4), layout="constrained")
+        panels = figure.subplots(1, len(self.stages), sharex=True, sharey=True, squeeze=False)[0]
+        for axes, (title, arms) in zip(panels, self.stages.items()):
+            for row, arm in enumerate(arms.get(entrant.name) for entrant in self.ranked):
+                if arm and (gaps := arm.differences(arms["swiglu"], "nats")):
+                    colour = _SHADES.get(verdict(arm, arms["swiglu"], "nats"), "0.45")
+                    gap, margin = mean_and_margin(gaps, arm.comparisons)
+                    axes.errorbar(gap, row, xerr=margin, marker="o", ms=5, color=colour)
+            axes.axvline(0, color="0.3", linewidth=0.8, zorder=1)
+            axes.set_title(title, fontsize=11)
+            _tidy(axes, "", "")
+        panels[0].set_yticks(range(len(self.ranked)), [_name(arm.name) for arm in self.ranked])
+        panels[0].invert_yaxis()
+        figure.supxlabel(
+            "Heldout loss minus SwiGLU's (nats). Blue is better, orange worse, grey within noise.",
+            size=10,
+        )
+        return figure
