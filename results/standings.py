@@ -83,6 +83,15 @@ class League:
         ]
         return format_table(rows)
 
+    def finals(self) -> str:
+        """A row for each stored stage of rule 5, and a column for each finalist."""
+        rows = [
+            {"Final": title, "SwiGLU's loss": f"{_loss(arms['swiglu']):.3f}"}
+            | {_name(name): _gap(arms[name], arms["swiglu"]) for name in arms if name != "swiglu"}
+            for title, arms in list(self.stages.items())[2:]
+        ]
+        return format_table(rows)
+
     def details(self) -> str:
         # The winner was picked by these same seeds, so its intervals must hold for every pair.
         winner, pairs = self.ranked[0], comb(len(self.ranked), 2)
@@ -102,8 +111,8 @@ class League:
         return format_table(rows)
 
     def figure(self) -> Figure:
-        figure = Figure(figsize=(2 + 3.5 * min(len(self.stages), 3), 4), layout="constrained")
-        panels = figure.subplots(1, len(self.stages), sharex=True, sharey=True, squeeze=False)[0]
+        figure = Figure(figsize=(9, 4), layout="constrained")
+        panels = figure.subplots(1, 2, sharex=True, sharey=True)
         for axes, (title, arms) in zip(panels, self.stages.items()):
             for row, arm in enumerate(arms.get(entrant.name) for entrant in self.ranked):
                 if arm and (gaps := arm.differences(arms["swiglu"], "nats")):
