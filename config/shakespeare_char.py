@@ -2,9 +2,10 @@
 
 The `nanogpt` arm is that project's CPU recipe, which it reports at 1.88 nats. The others add rotary
 positions, QK norm, zeroed output projections and Muon. Each has a SwiGLU twin, which separates the
-recipe's gain from the FFN's. Every arm evaluates once, at the end.
+recipe's gain from the FFN's. The `dash` arms are the quickest that results/run_race.py found for
+each layer; the rest were tuned with TriPLU alone. Every arm evaluates once, at the end.
 For times: python study.py config/shakespeare_char.py --solo
-Cost: about 35 minutes for the study on 2 CPU cores.
+Cost: about 40 minutes for the study on 2 CPU cores.
 """
 
 dataset = "shakespeare"
@@ -31,6 +32,7 @@ dtype = "float32"
 compile = False
 
 _long = dict(n_layer=3, n_head=3, n_embd=96, learning_rate=4e-3, max_iters=1600)
+_dash = dict(n_layer=1, block_size=32, batch_size=64, learning_rate=1.4e-2)
 
 seeds = [1, 2, 3]
 target_loss = 1.88
@@ -58,4 +60,6 @@ arms = {
     "sprint_swiglu_scaled": dict(ffn=dict(kind="swiglu", alpha=5)),
     "same_time": dict(_long, ffn="triplu"),
     "same_time_swiglu": dict(_long, ffn="swiglu"),
+    "dash": dict(_dash, ffn=dict(kind="triplu", rescale=1), max_iters=275),
+    "dash_swiglu": dict(_dash, ffn=dict(kind="swiglu", rescale=1), max_iters=383),
 }
