@@ -12,21 +12,14 @@ _RESULTS = Path(__file__).parent
 sys.path.insert(0, str(_RESULTS.parent))
 from claims import TABLES, Claim  # noqa: E402
 from draw_results import draw  # noqa: E402
-from evidence import NOT_RUN, STEP_COSTS, VERDICTS, Finding, NotRun, Study, lower  # noqa: E402
+from evidence import NOT_RUN, STEP_COSTS, VERDICTS, Finding, NotRun, Study  # noqa: E402
 from standings import League  # noqa: E402
 
 from checkpoint import load_json  # noqa: E402
 from lab.plots import plot_study  # noqa: E402
 from lab.tables import format_table  # noqa: E402
 
-_RACERS = {
-    "nanogpt": "GELU MLP",
-    "sprint": "TriPLU",
-    "sprint_swiglu": "SwiGLU",
-    "sprint_swiglu_scaled": "SwiGLU, α = 5",
-    "same_time": "TriPLU",
-    "same_time_swiglu": "SwiGLU",
-}
+_RACERS = {"nanogpt": "GELU MLP", "sprint": "TriPLU", "dash": "TriPLU", "dash_swiglu": "SwiGLU"}
 
 
 def _row(claim: Claim, results: Path) -> list[str]:
@@ -62,8 +55,9 @@ def _race(race: Study) -> str:
             "Arm": arm,
             "FFN": ffn,
             "Nats, by seed": ", ".join(f"{loss:.3f}" for loss in race[arm].by_seed.values()),
-            "Seconds": f"{seconds[arm]:.0f}",
-            "Time ÷ nanogpt's": f"{seconds[arm] / seconds['nanogpt']:.2g}",
+            "Steps": f"{race.runs(arm)[0]['step']:,}",
+            "Seconds": f"{seconds[arm]:.1f}",
+            "Times as quick": f"{seconds['nanogpt'] / seconds[arm]:.1f}",
         }
         for arm, ffn in _RACERS.items()
     ]
@@ -71,17 +65,14 @@ def _race(race: Study) -> str:
 
 
 def _readme() -> str:
-    race, timed = Study(_RESULTS / "shakespeare_char"), load_json(STEP_COSTS)
+    race, timed = Study(_RESULTS / "race"), load_json(STEP_COSTS)
     costs = ", ".join(f"`{arm}` {cost:.2f}" for arm, cost in timed["costs"].items())
-    rivals = [arm for arm in _RACERS if "_swiglu" in arm]
-    gaps = [lower(race[arm.partition("_swiglu")[0]], race[arm]) for arm in rivals]
     return _PAGE.format(
         **{name: _claims(claims) for name, claims in TABLES.items()},
         step_costs=f"{costs}. Each is {timed['measure']}, by `{timed['command']}` on "
         f"{timed['hardware']}.",
         league=League(_RESULTS).details(),
         race=_race(race),
-        race_gaps="\n".join(f"- {gap.text}" for gap in gaps),
     )
 
 
@@ -259,23 +250,31 @@ on an idle CPU with 2 threads.
 ## The race against nanoGPT
 
 ```sh
-python study.py config/shakespeare_char.py --solo   # about 35 minutes
+python results/run_race.py   # the search: about 15 minutes
+python study.py config/shakespeare_char.py --solo --seeds=11,12,13 \\
+  --arms=nanogpt,sprint,dash,dash_swiglu   # the race: about 10
 ```
 
 The `nanogpt` arm is that project's CPU recipe, for which it reports 1.88, run by our `train.py`.
 The other arms are smaller, and add rotary positions, QK norm, zeroed output projections and Muon.
 All are uncompiled, and are scored once, on the whole last 10% of Tiny Shakespeare. Time is the
-whole process, on 2 cores of an AMD EPYC (AVX2) with torch 2.13 in float32.
+whole process, on 2 cores of an AMD EPYC (Zen 4), with torch 2.13 in float32 and MKL left alone.
 
 {race}
 
-[The full table](shakespeare_char/study.md) has the intervals and costs. Seed by seed:
+[The full table](race/study.md) has the intervals and costs. The two `dash` arms had the same
+search: [six sizes, each with its rate and scale tuned](race_sizes/study.md), then the fewest steps
+that reach 1.88 on three seeds, for [TriPLU](race_triplu/study.md) and for
+[SwiGLU](race_swiglu/study.md). The race has other seeds, but the same validation text.
 
-{race_gaps}
-
-Those gaps are not a fair test of the layers: the sprint's recipe was picked from about twenty
-trials with TriPLU, on another seed but the same validation text. SwiGLU got only a check of three
-learning rates, which moved its best loss by 0.002. Those trials are not stored.
+- The search starts from `sprint`, whose recipe was picked from about twenty trials with TriPLU.
+  Those trials are not stored, and may favour it.
+- The lengths tried are coarse. At the one before, 252 steps and 328, each layer missed by 0.009.
+- The aim was 15 times as quick, and is missed. A third of `dash`'s time is not training: most of
+  that is importing torch, and the compiler that torch's optimizers import.
+- Given three quarters of `nanogpt`'s time, a larger model reaches 1.58 with TriPLU and 1.61 with
+  SwiGLU. Those are [the `same_time` arms](shakespeare_char/study.md), from an EPYC with AVX2, and
+  only TriPLU's was tuned.
 
 ## Not run
 
@@ -305,6 +304,6 @@ if __name__ == "__main__":
     (_RESULTS.parent / "README.md").write_text(_front_page(), "utf-8")
     League(_RESULTS).figure().savefig(_RESULTS.parent / "docs/img/league.png", dpi=130)
     for path in _RESULTS.glob("*/study.json"):
-        if not path.parent.name.startswith("league"):  # they share the figure above
+        if not path.parent.name.startswith(("league", "race_")):  # drawn above, or only trials
             plot_study(Study(path.parent).stored, path.with_suffix(".png"))
     draw(_RESULTS, _RESULTS.parent / "docs/img")
