@@ -72,6 +72,7 @@ def _readme() -> str:
         step_costs=f"{costs}. Each is {timed['measure']}, by `{timed['command']}` on "
         f"{timed['hardware']}.",
         league=League(_RESULTS).details(),
+        finals=League(_RESULTS).finals(),
         race=_race(race),
     )
 
@@ -126,7 +127,7 @@ from the race, they ran side by side, so their stored times do not count.
 | Intel Xeon (Skylake) | Byte-BPE; the map; seed 1 of `pyramid.py`, except its open triangle |
 | AMD EPYC (Zen 5), MKL forced to AVX-512 | `triplu_char.py`; the learning rates; the tiny models |
 | AMD EPYC (Zen 3) | `shapes_rounding.py`, `pyramid_probes.py`, `pyramid_integer.py`; the league |
-| AMD EPYC (Zen 4), MKL forced to AVX-512 | The rest |
+| AMD EPYC (Zen 4), MKL forced to AVX-512 | The league's finals, and the rest |
 
 Where two studies have the very same run, it was trained once.
 
@@ -247,6 +248,22 @@ on an idle CPU with 2 threads.
 - The aim was to resolve 0.01 nats. At equal steps, degree 4 and the GELU MLP miss it. At equal
   seconds most do.
 
+### The finals
+
+```sh
+make league STAGES="half wikitext"   # about half an hour
+```
+
+SwiGLU and the best five others, with one thing changed and their rates tuned again. A cell is the
+heldout loss minus SwiGLU's, in nats per token at equal steps, over five seeds, ± a 95% interval
+corrected for the five comparisons in its row.
+
+{finals}
+
+Each has its full table and tuning trials: [width 48](league_half/study.md) and
+[WikiText-2](league_wikitext/study.md), which is three passes over 1 MB in 512 Byte-BPE tokens.
+Every layer keeps the scale that it chose at width 96.
+
 ## The race against nanoGPT
 
 ```sh
@@ -292,8 +309,8 @@ cost.
 | A longer reach for the local product | `pyramid_local.py` |
 | Each family of the map in full | the other `pyramid_*.py`, without `--arms` |
 
-Nor were the league's finals, its rule 5: `make league STAGES="half twice long wikitext"`, and with
-a GPU `STAGES="wide paper"`.
+Nor were two of the league's finals, `make league STAGES="twice long"`, or the two that need a GPU,
+`STAGES="wide paper"`.
 
 Also built and tested, but with no stored result: [training under noise](../docs/few_bits.md), and
 `probe.py arithmetic` on numbers larger than any in training.
