@@ -3,7 +3,7 @@
     python results/run_league.py                   # from the top folder; every stage in turn
     python results/run_league.py half --jobs=4     # only some; flags go to study.py
 
-A stage that is stopped goes on where it was. Each leaves its table in results/league*/study.md.
+A stage that is stopped goes on where it was. Each replaces its study in results/league*.
 Equal seconds use the step times in results/league; the stage `times`, if named, takes them again.
 """
 
@@ -74,16 +74,22 @@ def _settings(stage: str) -> dict[str, Any]:
     return settings | dict(arms=finalists, tune=dict(learning_rate=rules["tune"]["learning_rate"]))
 
 
-def _run(stage: str, flags: list[str]) -> None:
-    name, config = "league", Path(_RULES)
-    if stage != "steps":
-        name, config = f"league_{stage}", _OUT / f"league_{stage}.py"
-        _OUT.mkdir(parents=True, exist_ok=True)
-        config.write_text("".join(f"{k} = {v!r}\n" for k, v in _settings(stage).items()))
-    study.main([str(config), *flags])
+def _write_config(path: Path, settings: dict[str, Any]) -> str:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(f"{key} = {value!r}\n" for key, value in settings.items()))
+    return str(path)
+
+
+def _run_and_store(config: str, flags: list[str]) -> dict[str, Any]:
+    """Run a study, and put it in place of the stored one of that name."""
+    if any(flag.startswith("--out_dir") for flag in flags):
+        raise ValueError("each stage has its own folder in out/, so leave out --out_dir")
+    study.main([config, *flags])
+    name = Path(config).stem
     (_HERE / name).mkdir(exist_ok=True)
     for file in ("study.json", "study.md"):
         shutil.copy(Path("out", name, file), _HERE / name)
+    return load_json(_HERE / name / "study.json")
 
 
 def main(argv: list[str]) -> None:
@@ -96,7 +102,12 @@ def main(argv: list[str]) -> None:
     if unknown := set(stages) - set(known):
         raise ValueError(f"no stage {unknown.pop()!r}; choose from {', '.join(known)}")
     for stage in stages:
-        _time_steps() if stage == "times" else _run(stage, flags)
+        if stage == "times":
+            _time_steps()
+        elif stage == "steps":
+            _run_and_store(_RULES, flags)
+        else:
+            _run_and_store(_write_config(_OUT / f"league_{stage}.py", _settings(stage)), flags)
 
 
 if __name__ == "__main__":

@@ -3,13 +3,12 @@
     python results/run_race.py   # from the top folder, on an idle machine; flags go to study.py
 
 1. Each layer tries every size below, in the sprint's recipe, for as many steps as take the time of
-   200 of the sprint's. Rate and scale are tuned on seed 0, and seed 1 picks the size.
+   200 of SwiGLU's at the first. Rate and scale are tuned on seed 0, and seed 1 picks the size.
 2. That size runs for more and more steps. The fewest that reach 1.88 on seeds 1, 2 and 3 win.
 
 The trials stay in results/race_*. The winners are the `dash` arms of config/shakespeare_char.py.
 """
 
-import shutil
 import sys
 from pathlib import Path
 from typing import Any
@@ -18,14 +17,12 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 import numpy as np
 import torch
+from run_league import _run_and_store, _write_config
 
 import bench
-import study
-from checkpoint import load_json
 from configurator import run_command
 from lab.report import best_arms, best_value
 
-_HERE = Path(__file__).resolve().parent
 _OUT = Path("out/race_stages")
 _LAYERS = "swiglu", "triplu"
 _TARGET = 1.88
@@ -44,17 +41,11 @@ _LADDER = 0.7, 0.8, 0.9, 1, 1.1, 1.2, 1.35, 1.5, 1.75, 2  # times the steps of r
 
 def _config(name: str, **settings: Any) -> str:
     settings = dict(base="config/shakespeare_char.py") | settings
-    _OUT.mkdir(parents=True, exist_ok=True)
-    (_OUT / f"{name}.py").write_text("".join(f"{k} = {v!r}\n" for k, v in settings.items()))
-    return str(_OUT / f"{name}.py")
+    return _write_config(_OUT / f"{name}.py", settings)
 
 
 def _run(name: str, flags: list[str], **settings: Any) -> dict[str, Any]:
-    study.main([_config(name, **settings), *flags])
-    (_HERE / name).mkdir(exist_ok=True)
-    for file in ("study.json", "study.md"):
-        shutil.copy(Path("out", name, file), _HERE / name)
-    return load_json(_HERE / name / "study.json")
+    return _run_and_store(_config(name, **settings), flags)
 
 
 def _equally_long() -> dict[str, dict]:

@@ -49,15 +49,15 @@ def _claims(claims: list[Claim]) -> str:
 
 
 def _race(race: Study) -> str:
-    seconds = {arm: mean(run["process_seconds"] for run in race.runs(arm)) for arm in _RACERS}
+    seconds = {arm: [run["process_seconds"] for run in race.runs(arm)] for arm in _RACERS}
     rows = [
         {
             "Arm": arm,
             "FFN": ffn,
             "Nats, by seed": ", ".join(f"{loss:.3f}" for loss in race[arm].by_seed.values()),
             "Steps": f"{race.runs(arm)[0]['step']:,}",
-            "Seconds": f"{seconds[arm]:.1f}",
-            "Times as quick": f"{seconds['nanogpt'] / seconds[arm]:.1f}",
+            "Seconds, by seed": ", ".join(f"{time:.1f}" for time in seconds[arm]),
+            "Times as quick": f"{mean(seconds['nanogpt']) / mean(seconds[arm]):.1f}",
         }
         for arm, ffn in _RACERS.items()
     ]
@@ -236,9 +236,9 @@ compiled, and none of the judged runs diverged. There are full tables for
 
 {league}
 
-"Scale" multiplies the α rule's. "Minus the winner" is at equal steps, and is corrected for all 91
-pairs, since these same seeds picked the winner. Step times are uncompiled / compiled, interleaved
-on an idle CPU with 2 threads.
+"Scale" is [the `rescale` option](../docs/add_your_own_ffn.md#what-makes-it-fair). "Minus the
+winner" is at equal steps, and is corrected for all 91 pairs, since these same seeds picked the
+winner. Step times are uncompiled / compiled, interleaved on an idle CPU with 2 threads.
 
 - Tuning has one seed, and the rules do not widen the three scales. A layer whose scale is 0.5 or 2
   might do better beyond it.
@@ -261,8 +261,8 @@ corrected for the five comparisons in its row.
 {finals}
 
 Each has its full table and tuning trials: [width 48](league_half/study.md) and
-[WikiText-2](league_wikitext/study.md), which is three passes over 1 MB in 512 Byte-BPE tokens.
-Every layer keeps the scale that it chose at width 96.
+[WikiText-2](league_wikitext/study.md), which is one and a half passes over 1 MB, with a vocabulary
+of 512. Every layer keeps the scale that it chose at width 96.
 
 ## The race against nanoGPT
 
@@ -286,7 +286,8 @@ that reach 1.88 on three seeds, for [TriPLU](race_triplu/study.md) and for
 
 - The search starts from `sprint`, whose recipe was picked from about twenty trials with TriPLU.
   Those trials are not stored, and may favour it.
-- The lengths tried are coarse. At the one before, 252 steps and 328, each layer missed by 0.009.
+- The lengths tried are coarse. At the one before, 252 steps and 328, each layer's worst seed
+  missed by 0.009.
 - The aim was 15 times as quick, and is missed. A third of `dash`'s time is not training: most of
   that is importing torch, and the compiler that torch's optimizers import.
 - Given three quarters of `nanogpt`'s time, a larger model reaches 1.58 with TriPLU and 1.61 with

@@ -74,6 +74,21 @@ def test_the_finalists_are_swiglu_and_the_best_five_that_never_diverged(results)
     assert list(settings["tune"]) == ["learning_rate"]
 
 
+def test_a_stage_stores_the_study_that_it_has_just_run(results, monkeypatch):
+    def run(argv):
+        (results / "out").mkdir()
+        store(results / "out/league_half", LOSSES)
+        (results / "out/league_half/study.md").write_text(" ".join(argv[1:]))
+
+    monkeypatch.setattr(run_league.study, "main", run)
+    monkeypatch.chdir(results)
+    with pytest.raises(ValueError, match="leave out --out_dir"):
+        run_league._run_and_store("league_half.py", ["--out_dir=elsewhere"])
+    assert not (results / "league_half").exists()
+    assert run_league._run_and_store("league_half.py", ["--jobs=4"])["runs"]
+    assert (results / "league_half/study.md").read_text() == "--jobs=4"
+
+
 def test_the_table_ranks_by_heldout_loss_with_corrected_intervals(results):
     store(results / "league_seconds", dict(swiglu=[1.3, 1.4, 1.5], matrix=[1.5, 1.6, 1.7]))
     league = League(results)
