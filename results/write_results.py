@@ -124,10 +124,10 @@ from the race, they ran side by side, so their stored times do not count.
 
 | CPU | Runs |
 |---|---|
-| Intel Xeon (Skylake) | Byte-BPE; the map; seed 1 of `pyramid.py`, except its open triangle |
+| Intel Xeon (Skylake) | Byte-BPE; the map; seed 1 of `pyramid.py`, except its open triangle; the final of 2,800 steps |
 | AMD EPYC (Zen 5), MKL forced to AVX-512 | `triplu_char.py`; the learning rates; the tiny models |
 | AMD EPYC (Zen 3) | `shapes_rounding.py`, `pyramid_probes.py`, `pyramid_integer.py`; the league |
-| AMD EPYC (Zen 4), MKL forced to AVX-512 | The league's finals, and the rest |
+| AMD EPYC (Zen 4), MKL forced to AVX-512 | The other finals, and the rest |
 
 Where two studies have the very same run, it was trained once.
 
@@ -251,7 +251,7 @@ winner. Step times are uncompiled / compiled, interleaved on an idle CPU with 2 
 ### The finals
 
 ```sh
-make league STAGES="half wikitext"   # about half an hour
+make league STAGES="half long wikitext"   # about two hours
 ```
 
 SwiGLU and the best five others, with one thing changed and their rates tuned again. A cell is the
@@ -260,9 +260,10 @@ corrected for the five comparisons in its row.
 
 {finals}
 
-Each has its full table and tuning trials: [width 48](league_half/study.md) and
-[WikiText-2](league_wikitext/study.md), which is one and a half passes over 1 MB, with a vocabulary
-of 512. Every layer keeps the scale that it chose at width 96.
+Each has its full table and tuning trials: [width 48](league_half/study.md),
+[2,800 steps](league_long/study.md) and [WikiText-2](league_wikitext/study.md). The last is one and
+a half passes over 1 MB, with a vocabulary of 512. Every layer keeps the scale that it chose in the
+league. Most tuning trials for 2,800 steps ran on the Zen 4, and all its judged runs on the Xeon.
 
 ## The race against nanoGPT
 
@@ -310,7 +311,7 @@ cost.
 | A longer reach for the local product | `pyramid_local.py` |
 | Each family of the map in full | the other `pyramid_*.py`, without `--arms` |
 
-Nor were two of the league's finals, `make league STAGES="twice long"`, or the two that need a GPU,
+Nor were the league's wider final, `make league STAGES="twice"`, or the two that need a GPU,
 `STAGES="wide paper"`.
 
 Also built and tested, but with no stored result: [training under noise](../docs/few_bits.md), and
