@@ -124,7 +124,8 @@ from the race, they ran side by side, so their stored times do not count.
 
 | CPU | Runs |
 |---|---|
-| Intel Xeon (Skylake) | Byte-BPE; the map; seed 1 of `pyramid.py`, except its open triangle; the final of 2,800 steps |
+| Intel Xeon (Skylake) | Byte-BPE; the map; seed 1 of `pyramid.py`, except its open triangle |
+| The same | The finals at width 192 and of 2,800 steps |
 | AMD EPYC (Zen 5), MKL forced to AVX-512 | `triplu_char.py`; the learning rates; the tiny models |
 | AMD EPYC (Zen 3) | `shapes_rounding.py`, `pyramid_probes.py`, `pyramid_integer.py`; the league |
 | AMD EPYC (Zen 4), MKL forced to AVX-512 | The other finals, and the rest |
@@ -251,7 +252,7 @@ winner. Step times are uncompiled / compiled, interleaved on an idle CPU with 2 
 ### The finals
 
 ```sh
-make league STAGES="half long wikitext"   # about two hours
+make league STAGES="half twice long wikitext"   # about four hours
 ```
 
 SwiGLU and the best five others, with one thing changed and their rates tuned again. A cell is the
@@ -261,9 +262,13 @@ corrected for the five comparisons in its row.
 {finals}
 
 Each has its full table and tuning trials: [width 48](league_half/study.md),
-[2,800 steps](league_long/study.md) and [WikiText-2](league_wikitext/study.md). The last is one and
-a half passes over 1 MB, with a vocabulary of 512. Every layer keeps the scale that it chose in the
-league. Most tuning trials for 2,800 steps ran on the Zen 4, and all its judged runs on the Xeon.
+[width 192](league_twice/study.md), [2,800 steps](league_long/study.md) and
+[WikiText-2](league_wikitext/study.md). The last is one and a half passes over 1 MB, with a
+vocabulary of 512. Every layer keeps the scale that it chose in the league. Most tuning trials for
+2,800 steps ran on the Zen 4, and all its judged runs on the Xeon.
+
+At width 192, doubling the best rate cost the two triple products 0.09 to 0.10 on the tuning seed,
+and the other four about 0.01.
 
 ## The race against nanoGPT
 
@@ -311,8 +316,7 @@ cost.
 | A longer reach for the local product | `pyramid_local.py` |
 | Each family of the map in full | the other `pyramid_*.py`, without `--arms` |
 
-Nor were the league's wider final, `make league STAGES="twice"`, or the two that need a GPU,
-`STAGES="wide paper"`.
+Nor were the league's two finals that need a GPU, `make league STAGES="wide paper"`.
 
 Also built and tested, but with no stored result: [training under noise](../docs/few_bits.md), and
 `probe.py arithmetic` on numbers larger than any in training.
