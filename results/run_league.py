@@ -21,7 +21,7 @@ import torch
 import bench
 import study
 from checkpoint import load_json, save_json
-from configurator import run_command
+from configurator import parse_flags, run_command
 from lab.report import best_arms, best_value
 
 _HERE = Path(__file__).resolve().parent
@@ -98,6 +98,7 @@ def main(argv: list[str]) -> None:
         stage for stage in known[1:] if stage not in _FOR_A_GPU or torch.cuda.is_available()
     ]
     flags = [word for word in argv if word.startswith("-")]
+    parse_flags(flags, __doc__)  # answers --help before anything is run
     stages = [word for word in argv if word not in flags] or bearable
     if unknown := set(stages) - set(known):
         raise ValueError(f"no stage {unknown.pop()!r}; choose from {', '.join(known)}")

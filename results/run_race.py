@@ -20,7 +20,7 @@ import torch
 from run_league import _run_and_store, _write_config
 
 import bench
-from configurator import run_command
+from configurator import parse_flags, run_command
 from lab.report import best_arms, best_value
 
 _OUT = Path("out/race_stages")
@@ -82,6 +82,7 @@ def _shortest(layer: str, recipe: dict[str, Any], flags: list[str]) -> dict[str,
 
 
 def main(argv: list[str]) -> None:
+    parse_flags(argv, __doc__)  # answers --help before anything is timed
     arms = _equally_long()
     sizes = _run("race_sizes", argv, arms=arms, tune=_TUNE, seeds=[1])
     winners = {layer: _shortest(layer, _best_size(layer, arms, sizes), argv) for layer in _LAYERS}

@@ -1,4 +1,5 @@
 import pytest
+import run_league
 import run_race
 from commands import ROOT
 
@@ -41,3 +42,11 @@ def test_the_dash_arms_are_what_the_stored_search_found(layer, arm):
     found = run_race._best_size(layer, arms, sizes) | dict(max_iters=steps)
     path = str(ROOT / "config/shakespeare_char.py")
     assert load_config(path, arm, {}) == load_config(path, arm, found)
+
+
+@pytest.mark.parametrize("script, words", [(run_race, []), (run_league, ["times"])])
+def test_help_comes_before_any_timing(monkeypatch, capsys, script, words):
+    monkeypatch.delattr(script.bench, "_Bench")
+    with pytest.raises(SystemExit):
+        script.main([*words, "--help"])
+    assert capsys.readouterr().out.startswith(script.__doc__)
