@@ -508,6 +508,15 @@ _STAND_OUTS = [
         lambda s: [lower(s["matrix_narrow"], s["transformer"])],
     ),
     Claim(
+        "Our control: with MLPs for its matrix products, the narrow model loses to both",
+        "Not tested",
+        "pyramid pyramid_narrow",
+        lambda s, control: [
+            lower(s["matrix_narrow"], control["mlp_narrow"]),
+            lower(s["transformer"], control["mlp_narrow"]),
+        ],
+    ),
+    Claim(
         "Left open: a fused triangle is competitive per second",
         "Not tested",
         "pyramid",

@@ -125,7 +125,7 @@ from the race, they ran side by side, so their stored times do not count.
 | CPU | Runs |
 |---|---|
 | Intel Xeon (Skylake) | Byte-BPE; the map; seed 1 of `pyramid.py`, except its open triangle |
-| The same | The finals at width 192 and of 2,800 steps |
+| The same | The finals at width 192 and of 2,800 steps; `pyramid_narrow.py` |
 | AMD EPYC (Zen 5), MKL forced to AVX-512 | `triplu_char.py`; the learning rates; the tiny models |
 | AMD EPYC (Zen 3) | `shapes_rounding.py`, `pyramid_probes.py`, `pyramid_integer.py`; the league |
 | AMD EPYC (Zen 4), MKL forced to AVX-512 | The other finals, and the rest |
@@ -311,7 +311,6 @@ cost.
 | The sweep of α | `triplu_alpha.py` |
 | Byte-BPE at the paper's size, which needs a GPU | `triplu_bpe.py`, `triplu_norm.py` |
 | The tiny triangle's other variants | `shapes_triangles.py` |
-| The narrow model's control, with MLPs in its late blocks only | `pyramid_narrow.py` |
 | Queens behind a gain, and a gain for each channel | `pyramid_removal.py` |
 | A longer reach for the local product | `pyramid_local.py` |
 | Each family of the map in full | the other `pyramid_*.py`, without `--arms` |
