@@ -125,7 +125,7 @@ from the race, they ran side by side, so their stored times do not count.
 | CPU | Runs |
 |---|---|
 | Intel Xeon (Skylake) | Byte-BPE; the map; seed 1 of `pyramid.py`, except its open triangle |
-| The same | The finals at width 192 and of 2,800 steps; `pyramid_narrow.py` |
+| The same | The finals at width 192 and of 2,800 steps; `pyramid_narrow.py`; `triplu_depth.py` |
 | AMD EPYC (Zen 5), MKL forced to AVX-512 | `triplu_char.py`; the learning rates; the tiny models |
 | AMD EPYC (Zen 3) | `shapes_rounding.py`, `pyramid_probes.py`, `pyramid_integer.py`; the league |
 | AMD EPYC (Zen 4), MKL forced to AVX-512 | The other finals, and the rest |
@@ -145,6 +145,8 @@ minus SwiGLU's. The summary of the paper has no section 5.2. How these runs diff
 - **Best rates:** each layer got [the same five rates](triplu_rates/study.md) on seed 1, and its
   best one on all three seeds. The rates are about 3× apart, and a finer grid could move the gap. α
   was not tuned for any layer.
+- **Depth:** as for characters, but with batches of 8 where the paper has 32. The rate is the
+  paper's at every depth. That study's own table sets every arm against `swiglu_1`.
 - **Byte-BPE:** 4 layers of width 96 (0.6M parameters), trained on 1.5M tokens from 1.6 MB of
   TinyStories or 1 MB of WikiText-2. The paper has 7M parameters, and 50 MB for its hot rates. Our
   rates are 0.0003 and 0.003.
@@ -307,7 +309,7 @@ cost.
 
 | What | Config |
 |---|---|
-| Depth | `triplu_depth.py` |
+| Depth at the paper's batch size | `triplu_depth.py`, without `--batch_size` |
 | The sweep of α | `triplu_alpha.py` |
 | Byte-BPE at the paper's size, which needs a GPU | `triplu_bpe.py`, `triplu_norm.py` |
 | The tiny triangle's other variants | `shapes_triangles.py` |
