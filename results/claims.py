@@ -508,7 +508,7 @@ _STAND_OUTS = [
         lambda s: [lower(s["matrix_narrow"], s["transformer"])],
     ),
     Claim(
-        "Our control: with MLPs for its matrix products, the narrow model loses to both",
+        "Our control: with GELU MLPs, that model loses to its matrix form and to the transformer",
         "Not tested",
         "pyramid pyramid_narrow",
         lambda s, control: [

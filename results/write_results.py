@@ -125,7 +125,7 @@ from the race, they ran side by side, so their stored times do not count.
 | CPU | Runs |
 |---|---|
 | Intel Xeon (Skylake) | Byte-BPE; the map; seed 1 of `pyramid.py`, except its open triangle |
-| The same | The finals at width 192 and of 2,800 steps; `pyramid_narrow.py`; `triplu_depth.py` |
+| Intel Xeon, 2.0 GHz | The finals at width 192 and of 2,800 steps; depth; `pyramid_narrow.py` |
 | AMD EPYC (Zen 5), MKL forced to AVX-512 | `triplu_char.py`; the learning rates; the tiny models |
 | AMD EPYC (Zen 3) | `shapes_rounding.py`, `pyramid_probes.py`, `pyramid_integer.py`; the league |
 | AMD EPYC (Zen 4), MKL forced to AVX-512 | The other finals, and the rest |
@@ -160,8 +160,8 @@ minus SwiGLU's. The summary of the paper has no section 5.2. How these runs diff
 
 What the verdicts leave out:
 
-- At their best rates, TriPLU is level with SwiGLU scaled by α = 5. On one seed, TriPLU suffers
-  least from a rate that is far too low or too high.
+- At their best rates, TriPLU is level with SwiGLU scaled by α = 5. On one seed, with AdamW,
+  TriPLU suffers least from a rate that is far too low or too high.
 - PMI is pointwise mutual information: how much two tokens go together. TriPLU's largest mean gain
   was in the lowest bin, on both texts.
 - The "hot" rate is ten times the usual. It is a weak test of the normalised product: the rate did
@@ -266,11 +266,12 @@ corrected for the five comparisons in its row.
 Each has its full table and tuning trials: [width 48](league_half/study.md),
 [width 192](league_twice/study.md), [2,800 steps](league_long/study.md) and
 [WikiText-2](league_wikitext/study.md). The last is one and a half passes over 1 MB, with a
-vocabulary of 512. Every layer keeps the scale that it chose in the league. Most tuning trials for
-2,800 steps ran on the Zen 4, and all its judged runs on the Xeon.
+vocabulary of 512. Every layer keeps the scale that it chose in the league, at width 96. Most tuning
+trials for 2,800 steps ran on the Zen 4, and all its judged runs on the Xeon.
 
-At width 192, doubling the best rate cost the two triple products 0.09 to 0.10 on the tuning seed,
-and the other four about 0.01.
+At width 192 and at 2,800 steps, TriPLU won in all five seeds, but its corrected interval just spans
+0. At width 192, doubling the best rate cost the two triple products 0.09 to 0.10 on the tuning
+seed, and the other four about 0.01.
 
 ## The race against nanoGPT
 
