@@ -24,9 +24,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from configurator import load_config, model_file, read_config_file, run_command
-from hardware import choose_device, choose_dtype, repeatable, why_not_compile
-from lab.tables import format_table
+from nanopoly.configurator import load_config, model_file, read_config_file
+from nanopoly.errors import run_command
+from nanopoly.hardware import choose_device, choose_dtype, repeatable, why_not_compile
+from nanopoly.lab.tables import format_table
 from train import Trainer
 
 _Job = Callable[[], object]

@@ -15,11 +15,11 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from checkpoint import load_checkpoint, load_model
-from configurator import run_command, warn
-from hardware import choose_device, mean_over_processes, rank_and_world
-from recipes import check_text_field, read_input
-from tokenizer import END_OF_TEXT, Tokenizer
+from nanopoly.checkpoint import load_checkpoint, load_model
+from nanopoly.errors import run_command, warn
+from nanopoly.hardware import choose_device, mean_over_processes, rank_and_world
+from nanopoly.recipes import check_text_field, read_input
+from nanopoly.tokenizer import END_OF_TEXT, Tokenizer
 
 _BATCH_TOKENS = 2048
 _BATCH_LOGITS = 2**22  # with a large vocabulary, the logits are what fills the memory

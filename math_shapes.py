@@ -373,7 +373,7 @@ def _rank(nonzeros: Iterable[tuple[int, int, int]]) -> int:
 
 def main() -> None:
     # Imported here, so that everything above also works as `nanopoly.math_shapes`, or copied alone.
-    from lab.math_cli import run
+    from nanopoly.lab.math_cli import run
 
     run()
 

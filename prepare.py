@@ -24,9 +24,10 @@ import numpy as np
 from filelock import FileLock, Timeout
 from tqdm import tqdm
 
-from configurator import JSON_LINES, Config, run_command
-from pmi import PMITable, count_pmi
-from recipes import (
+from nanopoly.configurator import JSON_LINES, Config
+from nanopoly.errors import run_command
+from nanopoly.pmi import PMITable, count_pmi
+from nanopoly.recipes import (
     RECIPES,
     Splits,
     check_text_field,
@@ -35,7 +36,7 @@ from recipes import (
     read_text,
     recipe_splits,
 )
-from tokenizer import END_OF_TEXT, Tokenizer, load_gpt2, train_bpe
+from nanopoly.tokenizer import END_OF_TEXT, Tokenizer, load_gpt2, train_bpe
 
 _FORMAT = 2
 _FILES = ("pmi.npz", "train.bin", "val.bin", "heldout.bin", "meta.json")  # in the order of writing
@@ -245,7 +246,7 @@ def _choose_tokenizer(kind: str, source: str | Path | None) -> str | Tokenizer:
     if (Path(source) / "vocab.json").exists():
         tokenizer = load_gpt2(source)
     elif Path(source).is_file() or any(Path(source).glob("*.pt")):
-        from checkpoint import load_checkpoint  # here, since importing torch is slow
+        from nanopoly.checkpoint import load_checkpoint  # here, since importing torch is slow
 
         tokenizer = Tokenizer.from_dict(load_checkpoint(source)["tokenizer"])
     else:

@@ -14,14 +14,16 @@ from pathlib import Path
 import torch
 from tqdm import tqdm
 
-from checkpoint import load_checkpoint, load_json, load_model, save_json
-from configurator import Config, run_command
 from evaluate import capped
-from hardware import choose_device
-from lab.probes import PROBES, Subject
-from lab.tables import format_table
+from nanopoly.checkpoint import load_checkpoint, load_model
+from nanopoly.configurator import Config
+from nanopoly.errors import run_command
+from nanopoly.files import load_json, save_json
+from nanopoly.hardware import choose_device
+from nanopoly.lab.probes import PROBES, Subject
+from nanopoly.lab.tables import format_table
+from nanopoly.tokenizer import Tokenizer
 from prepare import dataset_for
-from tokenizer import Tokenizer
 
 
 def _open_run(folder: str, options: argparse.Namespace) -> Subject:

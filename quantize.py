@@ -13,10 +13,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from configurator import Config, run_command
-from optimizers import weights
-
-__all__ = ["quantize", "round_to_grid", "round_with_best_clip", "few_bit_weights", "FewBit"]
+from nanopoly.configurator import Config
+from nanopoly.errors import run_command
+from nanopoly.optimizers import weights
 
 
 def quantize(weight: Tensor, bits: float) -> Tensor:
@@ -143,7 +142,11 @@ def unpack(packed: dict[str, Any], bits: float) -> Tensor:
 
 
 def main(argv: list[str]) -> None:
-    from checkpoint import load_checkpoint, load_model, save_checkpoint  # it imports this file
+    from nanopoly.checkpoint import (  # it imports this file
+        load_checkpoint,
+        load_model,
+        save_checkpoint,
+    )
 
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument

@@ -15,12 +15,12 @@ from itertools import chain, islice, takewhile
 import torch
 from torch import Tensor
 
-from checkpoint import Model, load_checkpoint, load_model
-from configurator import run_command
-from hardware import choose_device
-from lab.integer import IntegerGPT
-from recipes import read_text
-from tokenizer import Tokenizer
+from nanopoly.checkpoint import Model, load_checkpoint, load_model
+from nanopoly.errors import run_command
+from nanopoly.hardware import choose_device
+from nanopoly.integer import IntegerGPT
+from nanopoly.recipes import read_text
+from nanopoly.tokenizer import Tokenizer
 
 _REDRAWN = 32  # a prompt's last token may start this many characters, or tokens, before its end
 

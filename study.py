@@ -34,21 +34,21 @@ from urllib.parse import quote
 
 from torch import nn
 
-import checkpoint as ckpt
-from configurator import (
+from evaluate import capped
+from nanopoly import checkpoint as ckpt
+from nanopoly import files, guests
+from nanopoly.configurator import (
     STUDY_KEYS,
     Config,
     convert,
     load_config,
     parse_flags,
     read_config_file,
-    run_command,
 )
-from evaluate import capped
-from lab import guests
-from lab.jobs import Job, print_commands, run_all
-from lab.plots import plot_study
-from lab.report import best_value, format_study, loss_key
+from nanopoly.errors import run_command
+from nanopoly.lab.jobs import Job, print_commands, run_all
+from nanopoly.lab.plots import plot_study
+from nanopoly.lab.report import best_value, format_study, loss_key
 
 _MOST_WIDENINGS = 4  # of a list of learning rates whose best is at an end
 
@@ -243,7 +243,7 @@ def main(argv: list[str]) -> None:
         if len({facts["data"] for facts in plan.facts}) > 1 and unit == "nats":
             print("the arms' tokens differ, so losses are in bits per byte", file=sys.stderr)
             unit, target = "bpb", None
-        with ckpt.locked(plan.out_dir, "study"):
+        with files.locked(plan.out_dir, "study"):
             _claim(plan.out_dir, name)
             tuning = {key: plan.tune(key, tune[key], tuning_seed, unit, run) for key in tune}
             jobs = [
@@ -265,9 +265,9 @@ def main(argv: list[str]) -> None:
 def _claim(out_dir: Path, name: str) -> None:
     """From the start, since study.json may be days away, on a cluster."""
     for path in (out_dir / "study.json", out_dir / ".owner.json"):
-        if path.exists() and (other := ckpt.load_json(path, "name")["name"]) != name:
+        if path.exists() and (other := files.load_json(path, "name")["name"]) != name:
             raise ValueError(f"{out_dir} holds the study {other!r}; give another --out_dir")
-    ckpt.save_json(out_dir / ".owner.json", dict(name=name))
+    files.save_json(out_dir / ".owner.json", dict(name=name))
 
 
 def _check_tuning(tune: dict[str, Any], seed: int, seeds: list[int], rates: list[float]) -> None:
@@ -285,7 +285,7 @@ def _check_tuning(tune: dict[str, Any], seed: int, seeds: list[int], rates: list
 
 
 def _report(study: dict[str, Any], out_dir: Path) -> None:
-    ckpt.save_json(out_dir / "study.json", study)
+    files.save_json(out_dir / "study.json", study)
     (out_dir / "study.md").write_text(format_study(study), encoding="utf-8")
     plot_study(study, out_dir / "study.png")
     print(format_study(study))

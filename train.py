@@ -20,11 +20,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-import hardware
-from checkpoint import Run, build_model, starting_point
-from configurator import Config, load_config, parse_flags, run_command
 from evaluate import capped, score
-from optimizers import build_optimizers, set_hyperparameters
+from nanopoly import hardware
+from nanopoly.checkpoint import Run, build_model, starting_point
+from nanopoly.configurator import Config, load_config, parse_flags
+from nanopoly.errors import run_command
+from nanopoly.optimizers import build_optimizers, set_hyperparameters
 from prepare import Dataset
 from quantize import as_configured
 

@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 import torch
 
-from configurator import run_command
+from nanopoly.errors import run_command
 
 ROOT = Path(__file__).parent.parent
 TINY = [

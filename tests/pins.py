@@ -15,8 +15,8 @@ from unittest import mock
 
 import torch
 
-from checkpoint import build_model
-from configurator import STUDY_KEYS, Config, load_config, model_file, read_config_file
+from nanopoly.checkpoint import build_model
+from nanopoly.configurator import STUDY_KEYS, Config, load_config, model_file, read_config_file
 from train import train
 
 MODULES = """bench checkpoint configurator evaluate launcher math_experiments math_hex math_search

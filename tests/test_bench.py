@@ -3,7 +3,7 @@ import pytest
 import torch
 
 import bench
-import configurator
+from nanopoly import configurator
 
 
 def rows(capsys):

@@ -10,7 +10,8 @@ from commands import ROOT, posix_only, refusal, run
 import prepare
 import sample
 import train
-from configurator import load_config, parse_flags, read_config_file, warn
+from nanopoly.configurator import load_config, parse_flags, read_config_file
+from nanopoly.errors import warn
 
 
 def from_flags(*argv):

@@ -5,7 +5,7 @@ import shutil
 import pytest
 from commands import ROOT
 
-from checkpoint import load_json
+from nanopoly.files import load_json
 
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), ROOT / "results/README.md"]
 

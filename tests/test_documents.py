@@ -5,10 +5,10 @@ import pytest
 from commands import refusal, run
 
 import prepare
-import recipes
-from configurator import Config
+from nanopoly import recipes
+from nanopoly.configurator import Config
+from nanopoly.tokenizer import END_OF_TEXT
 from prepare import dataset_for, load_dataset
-from tokenizer import END_OF_TEXT
 
 STORIES = [f"  Story {n}:\n\nthe café <|endoftext|> {'ends ' * (n % 7)}\n" for n in range(40)]
 

@@ -7,9 +7,9 @@ from commands import refusal, run
 from torch import nn
 
 import evaluate
-from checkpoint import load_checkpoint, load_model
-from configurator import warn
 from evaluate import token_losses
+from nanopoly.checkpoint import load_checkpoint, load_model
+from nanopoly.errors import warn
 
 
 @pytest.fixture

@@ -13,16 +13,16 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import evaluate
-import hardware
 import probe
 import quantize
 import sample
 import train
-from checkpoint import build_model, load_checkpoint, load_json, load_model
-from configurator import Config
-from lab import integer
-from lab.integer import IntegerGPT
-from optimizers import weights
+from nanopoly import hardware, integer
+from nanopoly.checkpoint import build_model, load_checkpoint, load_model
+from nanopoly.configurator import Config
+from nanopoly.files import load_json
+from nanopoly.integer import IntegerGPT
+from nanopoly.optimizers import weights
 from prepare import load_dataset
 from quantize import as_configured, few_bit_weights
 

@@ -5,10 +5,11 @@ import shutil
 import pytest
 from commands import ROOT, metrics_in
 
-from checkpoint import load_checkpoint, load_json, load_model
-from configurator import Config
 from evaluate import score
-from lab.report import format_study
+from nanopoly.checkpoint import load_checkpoint, load_model
+from nanopoly.configurator import Config
+from nanopoly.files import load_json
+from nanopoly.lab.report import format_study
 from prepare import load_dataset
 from train import train
 

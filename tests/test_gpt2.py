@@ -12,9 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import prepare
-from configurator import Config
+from nanopoly.configurator import Config
+from nanopoly.tokenizer import Tokenizer, load_gpt2
 from prepare import dataset_for, load_dataset
-from tokenizer import Tokenizer, load_gpt2
 
 pytestmark = pytest.mark.slow
 BITS = [*"a Z9.<\n\t\xa0\x1cé日🙂", "  ", "\n\n", "'s", "'LL", " the", "पानी", "<|endoftext|>"]

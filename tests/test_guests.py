@@ -15,9 +15,9 @@ import model_triplu
 import probe
 import sample
 import train
-from checkpoint import build_model, load_checkpoint, load_model, run_identity
-from configurator import Config, model_file
-from lab.guests import refuse_reading_ahead
+from nanopoly.checkpoint import build_model, load_checkpoint, load_model, run_identity
+from nanopoly.configurator import Config, model_file
+from nanopoly.guests import refuse_reading_ahead
 
 LAYERS = """
 import pathlib, random, torch

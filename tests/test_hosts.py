@@ -9,7 +9,7 @@ from commands import ROOT
 from torch import nn
 
 import model_pyramid
-from configurator import model_file
+from nanopoly.configurator import model_file
 
 WIDTH = 28  # a hexagon of radius 1, with 4 channels
 OPTIONS = {

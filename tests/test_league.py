@@ -5,8 +5,9 @@ import run_league
 from commands import ROOT
 from standings import League
 
-from checkpoint import build_model, save_json
-from configurator import load_config
+from nanopoly.checkpoint import build_model
+from nanopoly.configurator import load_config
+from nanopoly.files import save_json
 
 RULES = runpy.run_path(str(ROOT / "config/league.py"))
 # Heldout losses at three seeds. Validation would rank them the other way round.

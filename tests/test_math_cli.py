@@ -11,7 +11,7 @@ import pytest
 from matplotlib.figure import Figure
 
 import math_shapes
-from lab import math_cli
+from nanopoly.lab import math_cli
 
 
 @pytest.fixture

@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-import math_search as searches
 import math_shapes as shapes
+from nanopoly.lab import math_search as searches
 
 
 def squared_error(factors):

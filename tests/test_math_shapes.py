@@ -12,9 +12,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-import math_experiments as experiments
 import math_shapes as shapes
-from math_experiments import PATTERNS
+from nanopoly.lab import math_experiments as experiments
+from nanopoly.lab.math_experiments import PATTERNS
 
 UNIT_SQUARE = shapes.polygon([(0, 0), (1, 0), (1, 1), (0, 1)])
 

@@ -10,8 +10,8 @@ from commands import ROOT, SMALL_PYRAMID, metrics_in, python, run
 
 import sample
 import train
-from checkpoint import build_model, load_checkpoint
-from configurator import Config, load_config, model_file, read_config_file
+from nanopoly.checkpoint import build_model, load_checkpoint
+from nanopoly.configurator import Config, load_config, model_file, read_config_file
 
 MODELS = ["triplu", "shapes", "pyramid"]
 KINDS = [(model, kind) for model in MODELS for kind in model_file(model).FFNS]

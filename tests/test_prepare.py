@@ -20,13 +20,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import prepare
-import recipes
-from checkpoint import load_checkpoint, load_model
-from configurator import Config, warn
-from pmi import count_pmi
+from nanopoly import recipes
+from nanopoly.checkpoint import load_checkpoint, load_model
+from nanopoly.configurator import Config
+from nanopoly.errors import warn
+from nanopoly.pmi import count_pmi
+from nanopoly.recipes import RECIPES, Download, byte_prefix
+from nanopoly.tokenizer import Tokenizer, train_bpe
 from prepare import dataset_for, load_dataset
-from recipes import RECIPES, Download, byte_prefix
-from tokenizer import Tokenizer, train_bpe
 
 
 def prepared(folder, content, *flags):

@@ -8,8 +8,9 @@ from commands import SMALL_PYRAMID, metrics_in, refusal, run, weights_in
 import prepare
 import probe
 import train
-from checkpoint import load_checkpoint, load_json, load_model
 from evaluate import score
+from nanopoly.checkpoint import load_checkpoint, load_model
+from nanopoly.files import load_json
 from prepare import load_dataset
 from quantize import round_with_best_clip
 

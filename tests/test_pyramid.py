@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
-import configurator
 import model_shapes
 from model_pyramid import FFNS, GPT, GPTConfig
+from nanopoly import configurator
 from study import multiplications_per_token
 
 TWO_OF_THREE = [(1.5, 1.5, 0), (0, 1.5, 1.5), (1.5, 0, 1.5)]

@@ -3,8 +3,8 @@ import run_league
 import run_race
 from commands import ROOT
 
-from checkpoint import load_json
-from configurator import load_config
+from nanopoly.configurator import load_config
+from nanopoly.files import load_json
 
 
 def study_of(losses):

@@ -9,8 +9,8 @@ import pins
 import pytest
 from commands import ROOT, metrics_in
 
-from checkpoint import load_checkpoint
-from configurator import Config
+from nanopoly.checkpoint import load_checkpoint
+from nanopoly.configurator import Config
 from train import train
 
 STORED = ROOT / "tests/released"

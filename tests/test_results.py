@@ -9,8 +9,8 @@ from evidence import FAILS, HOLDS, NOISE, NOT_RUN, Score, Study, level, lower, n
 from standings import League
 from write_results import _front_page, _readme, _row
 
-from checkpoint import save_json
-from configurator import read_config_file
+from nanopoly.configurator import read_config_file
+from nanopoly.files import save_json
 
 CLAIMS = [claim for table in TABLES.values() for claim in table]
 

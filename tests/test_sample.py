@@ -10,9 +10,9 @@ from commands import refusal, run
 import prepare
 import sample
 import train
-from checkpoint import load_checkpoint, load_model
+from nanopoly.checkpoint import load_checkpoint, load_model
+from nanopoly.tokenizer import Tokenizer
 from sample import generate_text
-from tokenizer import Tokenizer
 
 
 @pytest.fixture

@@ -17,11 +17,12 @@ from matplotlib.figure import Figure
 import prepare
 import study
 import train
-from checkpoint import build_model, load_json, save_json
-from configurator import load_config
-from lab.plots import plot_study
-from lab.report import best_arms, format_study, verdict
-from lab.tables import format_table
+from nanopoly.checkpoint import build_model
+from nanopoly.configurator import load_config
+from nanopoly.files import load_json, save_json
+from nanopoly.lab.plots import plot_study
+from nanopoly.lab.report import best_arms, format_study, verdict
+from nanopoly.lab.tables import format_table
 from paired import grouped_mean_and_margin, mean_and_margin
 
 # ---- Statistics and the report, on runs with known answers ----

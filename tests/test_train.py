@@ -25,15 +25,15 @@ from filelock import FileLock
 from hypothesis import given
 from hypothesis import strategies as st
 
-import hardware
 import model_triplu
 import prepare
 import sample
 import train
-from checkpoint import build_model, load_checkpoint, load_model
-from configurator import Config, load_config
 from evaluate import score, token_losses
-from optimizers import Muon, _beta1_at, learning_rate_at, weights
+from nanopoly import hardware
+from nanopoly.checkpoint import build_model, load_checkpoint, load_model
+from nanopoly.configurator import Config, load_config
+from nanopoly.optimizers import Muon, _beta1_at, learning_rate_at, weights
 from prepare import load_dataset
 from quantize import FewBit, quantize
 

@@ -5,9 +5,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from checkpoint import build_model
-from configurator import Config
 from model_triplu import FFNS, GPT, GPTConfig
+from nanopoly.checkpoint import build_model
+from nanopoly.configurator import Config
 
 
 def silu(z):

@@ -9,10 +9,8 @@ from dataclasses import dataclass, replace
 from statistics import mean
 from typing import Any
 
-from lab.tables import escape, format_table, plus_minus
+from nanopoly.lab.tables import escape, format_table, plus_minus
 from paired import mean_and_margin, seeds_needed
-
-__all__: list[str] = []  # a part of the commands; it offers no names of its own
 
 Run = dict[str, Any]
 UNITS = {"nats": "nats per token", "bpc": "bits per character", "bpb": "bits per byte"}

@@ -11,10 +11,8 @@ from matplotlib.font_manager import FontProperties
 from matplotlib.textpath import text_to_path
 from matplotlib.ticker import MaxNLocator
 
-from lab.report import UNITS, Arm, Run, best_arms, loss_key, verdict
+from nanopoly.lab.report import UNITS, Arm, Run, best_arms, loss_key, verdict
 from paired import mean_and_margin
-
-__all__: list[str] = []  # a part of the commands; it offers no names of its own
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart. Past these, the dashes change.
 _COLOURS = ["#222222", "#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9"]

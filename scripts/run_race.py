@@ -20,8 +20,9 @@ import torch
 from run_league import _run_and_store, _write_config
 
 import bench
-from configurator import parse_flags, run_command
-from lab.report import best_arms, best_value
+from nanopoly.configurator import parse_flags
+from nanopoly.errors import run_command
+from nanopoly.lab.report import best_arms, best_value
 
 _OUT = Path("out/race_stages")
 _LAYERS = "swiglu", "triplu"

@@ -15,9 +15,9 @@ from draw_results import draw  # noqa: E402
 from evidence import NOT_RUN, STEP_COSTS, VERDICTS, Finding, NotRun, Study  # noqa: E402
 from standings import League  # noqa: E402
 
-from checkpoint import load_json  # noqa: E402
-from lab.plots import plot_study  # noqa: E402
-from lab.tables import format_table  # noqa: E402
+from nanopoly.files import load_json  # noqa: E402
+from nanopoly.lab.plots import plot_study  # noqa: E402
+from nanopoly.lab.tables import format_table  # noqa: E402
 
 _RACERS = {"nanogpt": "GELU MLP", "sprint": "TriPLU", "dash": "TriPLU", "dash_swiglu": "SwiGLU"}
 

@@ -9,11 +9,9 @@ from statistics import mean
 
 import numpy as np
 
-from checkpoint import load_json
-from lab.report import Run, best_arms, loss_key
+from nanopoly.files import load_json
+from nanopoly.lab.report import Run, best_arms, loss_key
 from paired import mean_and_margin
-
-__all__: list[str] = []  # a part of write_results.py; it offers no names of its own
 
 # From weakest to strongest. A claim with several parts gets the verdict of its weakest.
 VERDICTS = FAILS, NOT_RUN, NOISE, HOLDS = "does not hold", "not run", "within noise", "holds"

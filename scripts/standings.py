@@ -7,13 +7,11 @@ from statistics import mean
 
 from matplotlib.figure import Figure
 
-from checkpoint import load_json
-from lab.plots import _COLOURS, _tidy
-from lab.report import Arm, best_arms, best_value, verdict
-from lab.tables import format_table
+from nanopoly.files import load_json
+from nanopoly.lab.plots import _COLOURS, _tidy
+from nanopoly.lab.report import Arm, best_arms, best_value, verdict
+from nanopoly.lab.tables import format_table
 from paired import mean_and_margin
-
-__all__: list[str] = []  # a part of write_results.py; it offers no names of its own
 
 _STAGES = {
     "league": "Equal steps",

@@ -5,8 +5,6 @@ from dataclasses import dataclass
 
 from evidence import FAILS, HOLDS, NOT_RUN, Finding, Score, Study, level, lower, no_worse, step_cost
 
-__all__: list[str] = []  # a part of write_results.py; it offers no names of its own
-
 
 @dataclass(frozen=True)
 class Claim:

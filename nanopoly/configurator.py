@@ -1,27 +1,23 @@
 """The settings of a run. Later wins: the defaults below, a config file, its arm, then the flags."""
 
 import ast
-import atexit
 import difflib
-import gc
-import importlib
+import importlib.machinery
 import inspect
-import io
 import json
 import math
 import os
-import re
 import runpy
 import sys
 import typing
-from collections.abc import Callable
 from dataclasses import dataclass, field, fields
-from functools import cache
 from pathlib import Path
 from types import ModuleType, UnionType
 from typing import Any, Literal
 
-_HERE = Path(__file__).parent
+from nanopoly import TOP
+from nanopoly.errors import warn
+
 JSON_LINES = (".jsonl", ".ndjson", ".json")  # the endings of files that are read as JSON Lines
 
 
@@ -221,10 +217,10 @@ def read_config_file(path: str | Path, _children: tuple[Path, ...] = ()) -> dict
     """Run a config and return its assignments, on top of those of its `base`, if it names one."""
     # The configs that come with nanopoly are found from any folder.
     folder = _children[-1].parent if _children else Path()
-    places = [folder / os.path.expanduser(path), _HERE / path, _HERE / "config" / path]
+    places = [folder / os.path.expanduser(path), TOP / path, TOP / "config" / path]
     file = next((place.resolve() for place in places if place.is_file()), None)
     if file is None:
-        raise ValueError(f"no config file {path}; the built-in ones are in {_HERE / 'config'}")
+        raise ValueError(f"no config file {path}; the built-in ones are in {TOP / 'config'}")
     if file in _children:
         raise ValueError(f"{path} is its own base")
     if _is_data(file):
@@ -264,10 +260,17 @@ def _is_data(file: Path) -> bool:
 
 
 def model_file(name: str) -> ModuleType:
-    models = sorted(path.stem.removeprefix("model_") for path in _HERE.glob("model_*.py"))
+    models = sorted(path.stem.removeprefix("model_") for path in TOP.glob("model_*.py"))
     if name not in models:
         raise ValueError(f"unknown model {name!r}; choose from {', '.join(models)}")
-    return importlib.import_module(f"{__package__ or ''}.model_{name}".lstrip("."))
+    # A checkout has two names for it. Both must give one module, or isinstance() would say no.
+    plain = importlib.machinery.PathFinder.find_spec(f"model_{name}")
+    is_ours = plain and Path(str(plain.origin)).resolve().parent == TOP
+    names = [f"nanopoly.model_{name}", *[f"model_{name}"] * bool(is_ours)]
+    module = importlib.import_module(next(filter(sys.modules.get, names), names[0]))
+    for other in names:
+        sys.modules.setdefault(other, module)
+    return module
 
 
 def _training_keys() -> dict[str, Any]:
@@ -350,35 +353,3 @@ def parse_flags(argv: list[str], usage: str | None) -> tuple[str | None, dict[st
         else:
             raise ValueError(f"unexpected {word!r}; give one config file, then --key=value flags")
     return path, flags
-
-
-@cache
-def warn(message: str) -> None:
-    """Say it on standard error, once."""
-    print(f"warning: {message}", file=sys.stderr)
-
-
-def run_command(main: Callable[[list[str]], None]) -> None:
-    """Run a script's main, so that a user's mistake ends in a line and not in a traceback."""
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace", line_buffering=True)  # for ASCII terminals
-    atexit.register(gc.freeze)  # or Python would spend a second at exit collecting torch's objects
-    try:
-        try:
-            main(sys.argv[1:])
-        finally:
-            print(end="", flush=True)  # argparse hides a failed write, which would surface at exit
-    except BrokenPipeError:  # the reader has left, as `head` does
-        for stream in (sys.stdout, sys.stderr):  # or Python would complain as it flushes at exit
-            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
-        sys.exit(141)
-    except (ValueError, OSError, FloatingPointError) as error:
-        sys.exit(f"error: {error}")
-    except (MemoryError, RuntimeError) as error:  # torch runs out of memory with a RuntimeError
-        if isinstance(error, RuntimeError) and not re.search(
-            "(out of|allocate) memory", str(error)
-        ):
-            raise
-        sys.exit("error: out of memory; use a smaller --batch_size, --block_size or model")
-    except KeyboardInterrupt:
-        sys.exit(130)

@@ -22,14 +22,11 @@ from typing import TextIO
 import numpy as np
 from tqdm import tqdm
 
-from configurator import JSON_LINES, warn
-from tokenizer import END_OF_TEXT
+from nanopoly.configurator import JSON_LINES
+from nanopoly.errors import warn
+from nanopoly.tokenizer import END_OF_TEXT
 
 _CHUNK = 1 << 20
-__all__ = [
-    *("Splits", "read_text", "byte_prefix", "read_input", "input_files"),
-    *("Download", "Recipe", "RECIPES", "recipe_splits"),
-]
 
 Splits = dict[str, Iterable[str]]  # "train", and maybe "val" and "heldout": the text, in chunks
 

@@ -20,9 +20,10 @@ import torch
 
 import bench
 import study
-from checkpoint import load_json, save_json
-from configurator import parse_flags, run_command
-from lab.report import best_arms, best_value
+from nanopoly.configurator import parse_flags
+from nanopoly.errors import run_command
+from nanopoly.files import load_json, save_json
+from nanopoly.lab.report import best_arms, best_value
 
 _HERE = Path(__file__).resolve().parent
 _RULES = "config/league.py"

@@ -6,10 +6,8 @@ from statistics import mean
 from evidence import PAGE_NOISE, Study, step_cost
 from matplotlib.figure import Figure
 
-from lab.plots import _COLOURS, _curve, _tidy
-from lab.report import best_arms
-
-__all__: list[str] = []  # a part of write_results.py; it offers no names of its own
+from nanopoly.lab.plots import _COLOURS, _curve, _tidy
+from nanopoly.lab.report import best_arms
 
 
 def _rates(study: Study) -> Figure:

@@ -23,9 +23,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from configurator import Config, model_file, warn
-
-__all__: list[str] = []  # a part of the commands; it offers no names of its own
+from nanopoly.configurator import Config, model_file
+from nanopoly.errors import warn
 
 _OURS = ("model_triplu", "model_shapes", "model_pyramid")
 

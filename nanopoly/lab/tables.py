@@ -3,8 +3,6 @@
 import re
 from collections.abc import Sequence
 
-__all__: list[str] = []  # a part of the commands; it offers no names of its own
-
 
 def format_table(rows: Sequence[dict[str, str]]) -> str:
     """A column for each key, in order of appearance. A row that lacks a key shows a dash."""

@@ -22,14 +22,12 @@ from typing import NoReturn
 
 import numpy as np
 
-import math_experiments as experiments
 import math_hex as hexes
-import math_search as searches
 import math_shapes as shapes
-from lab.tables import format_table
 from math_shapes import Vertices
-
-__all__: list[str] = []  # a part of the commands; it offers no names of its own
+from nanopoly.lab import math_experiments as experiments
+from nanopoly.lab import math_search as searches
+from nanopoly.lab.tables import format_table
 
 _RANDOM_PATTERNS = 4_171  # as many as the page tried
 _MAX_BRUTE_FORCE = 1_000  # points of P
@@ -91,7 +89,7 @@ def print_closure(polygon: Vertices | None = None, seed: int = 0, plot: Path | N
         density, cost = _text(shapes.area(shape)), _text(shapes.matmul_cost(shape))
         _fact("proved", f"R has density {density}, and a product costs {cost} · N³.")
     if plot:
-        from lab import math_draw  # only when asked for: matplotlib takes a second to load
+        from nanopoly.lab import math_draw  # only when asked for: matplotlib takes a second to load
 
         shown = ["x ≤ y, x ≤ 0.7, y ≥ 0.3", "stable hexagon", "y ≥ x + 0.2", "|x − y| ≤ 0.15"]
         shown += ["centred diamond", "tilted band"]
@@ -163,7 +161,7 @@ def print_pick(
     if polygon is None:
         _pick_facts(seed)
     if plot:
-        from lab import math_draw
+        from nanopoly.lab import math_draw
 
         examples = list(experiments._MINKOWSKI_PAIRS.values())
         math_draw.pick(examples if polygon is None else [(shape, shape, lattice)], plot)
@@ -222,7 +220,7 @@ def print_ring(k: int | None = None, seed: int = 0, plot: Path | None = None) ->
         header = "terms | restarts | squared error | coefficient norm"
         _table("numerical", "Strassen's 7 from random starts; --search has more", header, found)
     if plot:
-        from lab import math_draw
+        from nanopoly.lab import math_draw
 
         math_draw.ring(k or 5, plot)
 
@@ -284,7 +282,7 @@ def print_hex(
     saving = hexes.sampling_saving()
     _fact("numerical", f"A round spectrum needs {saving:.1%} fewer samples on a hexagonal grid.")
     if plot:
-        from lab import math_draw
+        from nanopoly.lab import math_draw
 
         math_draw.hexagons(small, large, masks, plot)
 
@@ -369,7 +367,7 @@ def print_search(
         lines = (f" {json.dumps(key)}: {json.dumps(value)}" for key, value in record.items())
         save.write_text("{\n" + ",\n".join(lines) + "\n}\n", encoding="utf-8")
     if plot:
-        from lab import math_draw
+        from nanopoly.lab import math_draw
 
         math_draw.search(record, plot)
 

@@ -22,28 +22,22 @@ from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cache
 from itertools import count
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 import torch
-from filelock import FileLock, Timeout
 from torch import Tensor
 from tqdm import tqdm
 
-import hardware
-from configurator import Config, model_file, warn
-from lab import guests
+from nanopoly import guests, hardware
+from nanopoly.configurator import Config, model_file
+from nanopoly.errors import warn
+from nanopoly.files import locked, save_json, write_atomically
+from nanopoly.tokenizer import Tokenizer
 from prepare import Dataset, dataset_for
 from quantize import disturb_values, few_bit_weights, unpack
-from tokenizer import Tokenizer
 
-__all__ = [  # the rest is train.py's bookkeeping
-    *("Model", "build_model", "full_config", "run_identity", "model_hash", "load_model"),
-    *("load_weights", "write_atomically", "save_checkpoint", "load_checkpoint", "save_json"),
-    *("load_json", "set_aside"),
-]
-
-_CHECKPOINT_FORMAT, _JSON_FORMAT = 2, 1
+_CHECKPOINT_FORMAT = 2
 _RUN_FILES = ("ckpt.pt", "best.pt", "metrics.jsonl", "result.json", "loss.png", "packed.pt")
 Model = Any  # the GPT of any model file: they share an interface, not a base class
 
@@ -426,7 +420,9 @@ class Run:
             where = f"at step {best['step']}, in {self.folder}"
             print(f"best: val {best['val_loss']:.4f}{heldout} {where}")
         if best and self.config.plot:
-            from lab.plots import plot_run  # here, since importing matplotlib takes a second
+            from nanopoly.lab.plots import (
+                plot_run,  # here, since importing matplotlib takes a second
+            )
 
             plot_run(progress.history, self.folder / "loss.png")
 
@@ -446,32 +442,6 @@ def _wandb_run(config: Config) -> Any:
 
 
 # ---- Files ----
-
-
-@contextmanager
-def locked(folder: Path, user: str) -> Iterator[None]:
-    """Keep any other run, or any other study, out of a folder."""
-    folder.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder / (".lock" if user == "run" else f".{user}.lock"), blocking=False)
-    try:
-        lock.acquire()
-    except Timeout:
-        raise ValueError(f"another {user} is using {folder}; choose another --out_dir") from None
-    try:
-        yield
-    finally:
-        lock.release()
-
-
-@contextmanager
-def write_atomically(path: Path) -> Iterator[BinaryIO]:
-    """A crash at any moment leaves either the old file or the new one."""
-    partial = path.with_name(path.name + ".partial")
-    with open(partial, "wb") as file:
-        yield file
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
 
 
 def save_checkpoint(path: Path, **contents: Any) -> None:
@@ -506,25 +476,6 @@ def load_checkpoint(path: str | Path) -> dict[str, Any]:
     if version not in range(1, _CHECKPOINT_FORMAT + 1):
         raise ValueError(f"{path} has format {version}, which is too new; upgrade nanopoly")
     return checkpoint
-
-
-def save_json(path: Path, contents: dict[str, Any]) -> None:
-    with write_atomically(path) as file:
-        file.write(json.dumps({"format": _JSON_FORMAT, **contents}, indent=1).encode() + b"\n")
-
-
-def load_json(path: Path, *keys: str) -> dict[str, Any]:
-    """What save_json stored, which must include `keys`."""
-    try:
-        contents = json.loads(path.read_bytes())
-        version = contents.pop("format")
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise ValueError(f"{path} is damaged or is not nanopoly's; move it away") from error
-    if version != _JSON_FORMAT:
-        raise ValueError(f"{path} has format {version}, not {_JSON_FORMAT}; upgrade nanopoly")
-    if missing := [key for key in keys if key not in contents]:
-        raise ValueError(f"{path} is damaged, as it lacks {missing[0]!r}; move it away")
-    return contents
 
 
 def set_aside(out_dir: Path) -> None:

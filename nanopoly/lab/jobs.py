@@ -14,13 +14,12 @@ from typing import Any
 import torch
 from filelock import FileLock
 
-import checkpoint as ckpt
-from configurator import Config
-from hardware import choose_device
+from nanopoly import TOP, files
+from nanopoly import checkpoint as ckpt
+from nanopoly.configurator import Config
+from nanopoly.hardware import choose_device
 
-__all__: list[str] = []  # a part of the commands; it offers no names of its own
-
-_TRAIN = Path(__file__).parent.with_name("train.py")
+_TRAIN = TOP / "train.py"
 _RESULT_KEYS = "identity", "status", "step", "seconds", "best", "history"
 
 
@@ -39,7 +38,7 @@ class Job:
         """The folder's result.json, if it is from this very run."""
         if not (self.folder / "result.json").exists():
             return None
-        result = ckpt.load_json(self.folder / "result.json", *_RESULT_KEYS)
+        result = files.load_json(self.folder / "result.json", *_RESULT_KEYS)
         return result if result["identity"] == self.facts["identity"] else None
 
     def can_resume(self) -> bool:
@@ -52,7 +51,7 @@ class Job:
     def timing(self) -> dict[str, Any]:
         unknown = dict(identity=self.facts["identity"], solo=False, process_seconds=None)
         path = self.folder / "timing.json"
-        timing = ckpt.load_json(path, *unknown) if path.exists() else unknown
+        timing = files.load_json(path, *unknown) if path.exists() else unknown
         return timing if timing["identity"] == self.facts["identity"] else unknown
 
     def record(self) -> dict[str, Any]:
@@ -84,7 +83,7 @@ def _start(job: Job, slot: int, n_slots: int) -> None:
     timing = job.timing()
     solo = n_slots == 1 and (timing["solo"] or not resume)
     # The time is unknown until _stop writes it, and stays so if the study is killed before that.
-    ckpt.save_json(job.folder / "timing.json", timing | dict(solo=solo, process_seconds=None))
+    files.save_json(job.folder / "timing.json", timing | dict(solo=solo, process_seconds=None))
     if not resume:
         job.started = time.perf_counter()
     elif timing["process_seconds"]:
@@ -111,7 +110,7 @@ def _stop(job: Job) -> None:
     job.process.wait()
     if job.started is not None:
         seconds = time.perf_counter() - job.started
-        ckpt.save_json(job.folder / "timing.json", job.timing() | dict(process_seconds=seconds))
+        files.save_json(job.folder / "timing.json", job.timing() | dict(process_seconds=seconds))
 
 
 def run_all(jobs: list[Job], most_at_once: int | None) -> None:

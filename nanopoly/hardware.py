@@ -14,9 +14,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from configurator import Config
-
-__all__: list[str] = []  # a part of the commands; it offers no names of its own
+from nanopoly.configurator import Config
 
 # Past either of these, a CPU run lasts the minutes that it takes to earn back compiling.
 _MANY_TOKENS = 2e6

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from configurator import Config
+from nanopoly.configurator import Config
 
 
 def learning_rate_at(step: int, config: Config) -> float:

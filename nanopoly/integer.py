@@ -20,8 +20,6 @@ from torch import Tensor, nn
 
 from model_pyramid import GPT, MLP, Matrix
 
-__all__: list[str] = []  # a part of the commands; it offers no names of its own
-
 _ONE, _LIMIT = 2**12, 2**23  # of values
 _FINE = 2**24  # what stands for 1 in a multiplier
 _MOST_TERMS, _LARGEST_ROW = 2**14, 2**15

@@ -19,17 +19,15 @@ import torch
 from torch import Tensor, nn
 
 import model_pyramid
-from checkpoint import Model, load_model
 from evaluate import score, token_losses
-from lab.integer import IntegerGPT
-from lab.tables import plus_minus
-from optimizers import weights
+from nanopoly.checkpoint import Model, load_model
+from nanopoly.integer import IntegerGPT
+from nanopoly.lab.tables import plus_minus
+from nanopoly.optimizers import weights
 from paired import grouped_mean_and_margin
 from prepare import Dataset
 from quantize import round_to_grid, round_with_best_clip
 from sample import generate
-
-__all__: list[str] = []  # a part of the commands; it offers no names of its own
 
 _Rows = Iterator[tuple[str, str]]
 _Change = Callable[[Tensor], Tensor]

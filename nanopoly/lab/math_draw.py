@@ -12,10 +12,8 @@ from matplotlib.figure import Figure
 
 import math_hex as hexes
 import math_shapes as shapes
-from math_experiments import LATTICES
 from math_shapes import Cell, Polygon, Vertices
-
-__all__: list[str] = []  # a part of the commands; it offers no names of its own
+from nanopoly.lab.math_experiments import LATTICES
 
 # From Okabe and Ito's palette, which colour-blind readers can tell apart.
 _BLUE, _ORANGE, _PALE_BLUE, _GREY = "#0072B2", "#D55E00", "#A9D3EC", "#E8E8E8"

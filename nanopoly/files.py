@@ -1,0 +1,57 @@
+"""Writing files so that neither a crash nor a second process spoils them."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from filelock import FileLock, Timeout
+
+_JSON_FORMAT = 1
+
+
+@contextmanager
+def locked(folder: Path, user: str) -> Iterator[None]:
+    """Keep any other run, or any other study, out of a folder."""
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder / (".lock" if user == "run" else f".{user}.lock"), blocking=False)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise ValueError(f"another {user} is using {folder}; choose another --out_dir") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+@contextmanager
+def write_atomically(path: Path) -> Iterator[BinaryIO]:
+    """A crash at any moment leaves either the old file or the new one."""
+    partial = path.with_name(path.name + ".partial")
+    with open(partial, "wb") as file:
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
+    partial.replace(path)
+
+
+def save_json(path: Path, contents: dict[str, Any]) -> None:
+    with write_atomically(path) as file:
+        file.write(json.dumps({"format": _JSON_FORMAT, **contents}, indent=1).encode() + b"\n")
+
+
+def load_json(path: Path, *keys: str) -> dict[str, Any]:
+    """What save_json stored, which must include `keys`."""
+    try:
+        contents = json.loads(path.read_bytes())
+        version = contents.pop("format")
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise ValueError(f"{path} is damaged or is not nanopoly's; move it away") from error
+    if version != _JSON_FORMAT:
+        raise ValueError(f"{path} has format {version}, not {_JSON_FORMAT}; upgrade nanopoly")
+    if missing := [key for key in keys if key not in contents]:
+        raise ValueError(f"{path} is damaged, as it lacks {missing[0]!r}; move it away")
+    return contents
