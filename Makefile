@@ -11,10 +11,10 @@ demo: .venv/installed
 	$(BIN)/python train.py config/quickstart.py
 	$(BIN)/python sample.py --out_dir=out/quickstart --start="The class"
 
-quick: .venv/installed
+quick: .venv/for-tests
 	$(BIN)/python -m pytest -q -n auto --maxprocesses=4 -m "not slow"
 
-test: .venv/installed
+test: .venv/for-tests
 	$(BIN)/python -m pytest -n auto --maxprocesses=4
 
 # The layers under another release of torch, in an environment of its own: make test-torch TORCH=2.11
@@ -25,7 +25,7 @@ test-torch:
 	.venv-$(TORCH)/bin/python -m pytest $(LAYER_TESTS)
 
 # The GPU's tests, then its figures, which go to results/gpu.md under the card's name.
-gpu: .venv/installed
+gpu: .venv/for-tests
 	$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'no CUDA GPU')"
 	$(BIN)/python -m pytest -q -n auto --maxprocesses=12 tests/test_gpu.py tests/test_train.py -k gpu
 	mkdir -p out
@@ -39,15 +39,20 @@ gpu: .venv/installed
 
 # Hours on a CPU. The rules are in config/league.py. For some only: make league STAGES="steps seconds"
 league: .venv/installed
-	$(BIN)/python results/run_league.py $(STAGES) --compile=true
-	$(BIN)/python results/write_results.py
+	$(BIN)/python -m scripts.run_league $(STAGES) --compile=true
+	$(BIN)/python -m scripts.write_results
 
-lint: .venv/installed
+lint: .venv/for-tests
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-.venv/installed: requirements.txt requirements-dev.txt
-	$(PYTHON) -m venv .venv
+.venv/installed: requirements.txt
+	@$(PYTHON) -c "import sys; sys.version_info >= (3, 11) or sys.exit('nanopoly needs Python 3.11 or later; name one, as in: make PYTHON=python3.12')"
+	$(PYTHON) -m venv --clear .venv
+	$(BIN)/python -m pip install --quiet -r requirements.txt
+	touch $@
+
+.venv/for-tests: .venv/installed requirements-dev.txt
 	$(BIN)/python -m pip install --quiet -r requirements-dev.txt
 	touch $@

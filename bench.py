@@ -15,20 +15,23 @@ import os
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from contextlib import contextmanager, redirect_stdout
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from nanopoly.configurator import load_config, model_file, read_config_file
+from nanopoly import train
+from nanopoly.configurator import Config, load_config, model_file, read_config_file
 from nanopoly.errors import run_command
-from nanopoly.hardware import choose_device, choose_dtype, repeatable, why_not_compile
+from nanopoly.hardware import choose_device, choose_dtype, repeatable, tf32, why_not_compile
 from nanopoly.lab.tables import format_table
-from train import Trainer
 
 _Job = Callable[[], object]
 _Rows = Iterator[dict[str, str]]
@@ -68,26 +71,26 @@ class _Bench:
     rounds: int
     modes: list[bool | str]  # whether to compile, for each way of running
 
-    def race(self, jobs: list[_Job], calls: int = 1) -> tuple[np.ndarray, list[float]]:
-        """Seconds a call, as (job, round), and those of each job's first call, which compiles."""
+    def race(self, jobs: list[_Job], calls: int = 1) -> np.ndarray:
+        """Seconds a call, as (job, round)."""
         with repeatable(self.device):  # as in train.py, since it changes what the compiler writes
-            first = [self.seconds(job, 1) for job in jobs]
-            times = [[self.seconds(job, calls) for job in jobs] for _ in range(self.rounds + 1)]
-        return np.array(times[1:]).T, first  # the extra round warmed up
+            times = [[self.seconds(job, calls) for job in jobs] for _ in range(self.rounds + 2)]
+        return np.array(times[2:]).T  # one round compiled, and one warmed up
 
     def seconds(self, job: _Job, calls: int) -> float:
-        started = self.now()
+        started = _now(self.device)
         for _ in range(calls):
             job()
-        return (self.now() - started) / calls
-
-    def now(self) -> float:
-        if self.device.type != "cpu":
-            torch.accelerator.synchronize(self.device)
-        return time.perf_counter()
+        return (_now(self.device) - started) / calls
 
     def layer(self, model: str, kind: str, width: int, options: dict[str, Any]) -> Any:
         return model_file(model).FFNS[kind](width, **options).to(self.device)
+
+
+def _now(device: torch.device) -> float:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+    return time.perf_counter()
 
 
 def _peak_bytes(job: _Job) -> int:
@@ -135,7 +138,7 @@ def _sweeps(bench: _Bench) -> _Rows:
         inputs = [torch.randn(1024, layer.side, device=bench.device).requires_grad_(), layer.weight]
         versions = [layer.formula, *(_compiled(layer, mode) for mode in bench.modes)]
         jobs: list[_Job] = [partial(_both_ways, f, inputs, torch.float32) for f in versions]
-        times, _ = bench.race(jobs)
+        times = bench.race(jobs)
         row = {"Sweep": _label(kind, options), "Formula": f"{np.median(times[0]) * 1e3:.1f} ms"}
         for i, compiled in enumerate(bench.modes, start=1):
             torch.testing.assert_close(jobs[i](), jobs[0](), rtol=1e-3, atol=1e-2)  # the same sums
@@ -175,7 +178,7 @@ def _against_the_mlp(bench: _Bench, layers: list[tuple[str, str, dict, int]]) ->
                 partial(_both_ways, _compiled(f, compiled), [x, *f.parameters()], dtype)
                 for f in pair
             ]
-            (mlp, ours), _ = bench.race(jobs, calls=1 if x.is_cpu else 5)
+            mlp, ours = bench.race(jobs, calls=1 if x.is_cpu else 5)
             row[f"Width {width}"] = _spread(ours / mlp, "x")
         yield row
 
@@ -186,7 +189,7 @@ def _decode(bench: _Bench) -> _Rows:
     kinds += [("tetrahedron", {}), ("triangle", dict(_WRAP, heads=24))]
     layers = [bench.layer("shapes", kind, 384, options).eval() for kind, options in kinds]
     x = torch.randn(1, 384, device=bench.device)
-    times, _ = bench.race([partial(_forward, layer, x) for layer in layers], calls=10)
+    times = bench.race([partial(_forward, layer, x) for layer in layers], calls=10)
     for (kind, options), layer, seconds in zip(kinds, layers, times):
         weights = sum(p.numel() for p in layer.parameters())
         linear = sum(p.numel() for name, p in layer.named_parameters() if "proj" in name)
@@ -204,7 +207,7 @@ def _trim(bench: _Bench) -> _Rows:
     for width, rings in [(64, 1), (64, 3), (384, 2), (384, 8)]:
         whole, trimmed = (bench.layer("shapes", "hexconv", width, {}) for _ in range(2))
         x = torch.randn(1024, width, device=bench.device)
-        times, _ = bench.race([partial(_forward, f, x) for f in (whole, trimmed.trim(rings))])
+        times = bench.race([partial(_forward, f, x) for f in (whole, trimmed.trim(rings))])
         yield {
             "Layer": f"width {width}, less {rings} of {whole.outer_ring} rings",
             "Outputs kept": f"{len(trimmed.rings) / len(whole.rings):.0%}",
@@ -212,9 +215,48 @@ def _trim(bench: _Bench) -> _Rows:
         }
 
 
+def step_seconds(configs: list[Config], rounds: int) -> tuple[np.ndarray, np.ndarray]:
+    """Seconds a training step, as (config, round), and those of each first step, which compiles.
+
+    In each round every config starts train.py's own loop afresh, on random text, for four steps.
+    """
+    torch.compiler.config.recompile_limit = 256  # past it, torch quietly stops compiling
+    with tempfile.TemporaryDirectory() as folder, redirect_stdout(None):
+        letters = np.random.default_rng(0).integers(0x100, 0x100 + 105, 100_000)
+        Path(folder, "random.txt").write_text("".join(map(chr, letters)), encoding="utf-8")
+        data = Config(dataset=f"{folder}/random.txt", data_dir=folder)
+        keys = (
+            "dataset data_dir encoding text_field line_documents tokenizer tokenizer_from init_from"
+        )
+        same = {key: getattr(data, key) for key in keys.split()}
+        configs = [replace(c, **same, max_iters=4, eval_interval=5) for c in configs]
+        times = np.array([[_time_the_loop(c) for c in configs] for _ in range(rounds + 1)])
+    return times[1:, :, 2:].mean(2).T, times[0, :, 0]  # a round, and two steps of each, warm up
+
+
+def _time_the_loop(config: Config) -> np.ndarray:
+    """The seconds of each step, with a stopwatch in place of the run's folder."""
+    device, stamps = choose_device(config.device), []
+
+    def log(*numbers: Any) -> None:
+        stamps.append(_now(device))
+
+    @contextmanager
+    def stopwatch(*parts: Any) -> Iterator[Any]:
+        with repeatable(device), tf32(device, allowed=True):
+            log()
+            yield SimpleNamespace(step=0, log=log, exit_if_asked=lambda: None, result={})
+
+    with mock.patch.object(train, "open_run", stopwatch):
+        train.train(config)
+    return np.diff(stamps)
+
+
 def _steps(arms: list[tuple[str, str | None]], bench: _Bench) -> _Rows:
-    jobs = [_step_job(path, arm, bench, mode) for path, arm in arms for mode in bench.modes]
-    times, first = bench.race(jobs)
+    how = dict(device=str(bench.device)) | ({} if bench.dtype == "auto" else {"dtype": bench.dtype})
+    modes = [how | dict[str, Any](compile=mode) for mode in bench.modes]
+    configs = [load_config(path, arm, mode) for path, arm in arms for mode in modes]
+    times, first = step_seconds(configs, bench.rounds)
     for number, (path, arm) in enumerate(arms):
         row = {"Arm": arm or path}
         for mode, compiled in enumerate(bench.modes):
@@ -223,18 +265,6 @@ def _steps(arms: list[tuple[str, str | None]], bench: _Bench) -> _Rows:
             row[f"{name} ratio"] = _spread(times[i] / times[mode], "x")  # to the first arm
             row |= {"Compiling": f"{first[i]:.0f} s"} if compiled else {}
         yield row
-
-
-def _step_job(path: str, arm: str | None, bench: _Bench, compiled: bool | str) -> _Job:
-    """train.py's own update, with the config's own settings, on random tokens."""
-    settings = dict(device=str(bench.device), compile=compiled)
-    config = load_config(
-        path, arm, settings | ({} if bench.dtype == "auto" else {"dtype": bench.dtype})
-    )
-    trainer, steps = Trainer(config, vocab_size=105), itertools.count()
-    rows = config.batch_size * config.gradient_accumulation_steps
-    x, y = torch.randint(105, (2, rows, config.block_size))
-    return lambda: trainer.step(x, y, next(steps) % config.max_iters)
 
 
 _TABLES = dict(sweeps=_sweeps, decode=_decode, heads=_heads, widths=_widths, trim=_trim)

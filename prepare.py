@@ -8,14 +8,12 @@ The text streams through in chunks, and the folder is filled only once everythin
 """
 
 import argparse
-import hashlib
 import json
 import os
 import shutil
 from array import array
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
@@ -25,8 +23,17 @@ from filelock import FileLock, Timeout
 from tqdm import tqdm
 
 from nanopoly.configurator import JSON_LINES, Config
+from nanopoly.dataset import (
+    FORMAT,
+    Dataset,
+    open_folder,
+    open_nanogpt,
+    read_tokens,
+    sha256,
+    short_hash,
+)
 from nanopoly.errors import run_command
-from nanopoly.pmi import PMITable, count_pmi
+from nanopoly.pmi import count_pmi
 from nanopoly.recipes import (
     RECIPES,
     Splits,
@@ -38,7 +45,6 @@ from nanopoly.recipes import (
 )
 from nanopoly.tokenizer import END_OF_TEXT, Tokenizer, load_gpt2, train_bpe
 
-_FORMAT = 2
 _FILES = ("pmi.npz", "train.bin", "val.bin", "heldout.bin", "meta.json")  # in the order of writing
 _CHUNK = 1 << 20
 _MOST_BPE_TOKENS = 2**18
@@ -64,11 +70,11 @@ def prepare(
         # 3. Write each split as a row of ids, and count which pairs go together.
         dtype = "<u2" if len(tokenizer.tokens) <= 2**16 else "<u4"
         summary = {name: _write_tokens(stage / name, tokenizer, dtype) for name in names}
-        np.savez(stage / "pmi.npz", **vars(count_pmi(_read_tokens(stage / "train.bin", dtype))))
-        version = _FORMAT if tokenizer.pattern or tokenizer.end_of_text is not None else 1
+        np.savez(stage / "pmi.npz", **vars(count_pmi(read_tokens(stage / "train.bin", dtype))))
+        version = FORMAT if tokenizer.pattern or tokenizer.end_of_text is not None else 1
         meta = dict(format=version, dtype=dtype, splits=summary, tokenizer=tokenizer.to_dict())
         (stage / "meta.json").write_text(json.dumps(meta, indent=1))
-    print(_describe(_open_folder(Path(out_dir), check=False), summary))
+    print(_describe(open_folder(Path(out_dir)), summary))
 
 
 def _write_tokens(text: Path, tokenizer: Tokenizer, dtype: str) -> dict[str, Any]:
@@ -78,16 +84,10 @@ def _write_tokens(text: Path, tokenizer: Tokenizer, dtype: str) -> dict[str, Any
             file.write(ids.astype(dtype).data)
             sizes += len(ids), *tokenizer.measure(ids)
     _require_two(text.name, sizes[0], "tokens")
-    return dict(zip(["tokens", "characters", "bytes"], sizes.tolist()), sha256=_sha256(path))
+    return dict(zip(["tokens", "characters", "bytes"], sizes.tolist()), sha256=sha256(path))
 
 
-def _read_tokens(path: Path, dtype: str | np.dtype) -> Iterator[np.ndarray]:
-    with open(path, "rb") as file:
-        while block := file.read(8 * _CHUNK):
-            yield np.frombuffer(block, dtype)
-
-
-# ---- That is the idea. The rest handles files: making them safely, and reading them back ----
+# ---- That is the idea. The rest handles files: making them safely, and only once ----
 
 
 @contextmanager
@@ -170,61 +170,13 @@ def _require_two(name: str, size: int, unit: str) -> None:
         raise ValueError(f"the {name} split has {size} {unit} but needs 2; give more text")
 
 
-def _sha256(path: Path) -> str:
-    with open(path, "rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+# ---- Preparing on first use, for train.py ----
 
 
-def _key(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:16]
-
-
-# ---- Reading a dataset back ----
-
-
-@dataclass
-class Dataset:
-    folder: Path
-    tokenizer: Tokenizer
-    splits: dict[str, np.ndarray]  # token ids, mapped from disk
-    fingerprint: str  # changes with any token of any split, and with the vocabulary
-
-    def require_block(self, block_size: int) -> None:
-        for name, tokens in self.splits.items():
-            if len(tokens) <= block_size:
-                raise ValueError(
-                    f"the {name} split has {len(tokens)} tokens, but block_size={block_size} "
-                    f"needs {block_size + 1}; give more text or a smaller --block_size"
-                )
-
-    def pmi(self) -> PMITable:
-        if not (self.folder / "meta.json").exists():  # nanoGPT's folders store none
-            return count_pmi(_read_tokens(self.folder / "train.bin", "<u2"))
-        with (
-            _reporting_damage(self.folder / "pmi.npz"),
-            open(self.folder / "pmi.npz", "rb") as file,
-        ):
-            return PMITable(**np.load(file))
-
-
-def load_dataset(
-    dataset: str | Path,
-    data_dir: str | Path = "data",
-    encoding: str = "utf-8-sig",
-    check: bool = True,
-) -> Dataset:
-    """Open a recipe's name, a file or a folder, preparing it first if need be."""
-    name = dataset if isinstance(dataset, str) else os.path.abspath(_path(str(dataset)))
-    return dataset_for(Config(name, encoding, str(data_dir)), check=check)
-
-
-def dataset_for(config: Config, tokenizer: Tokenizer | None = None, check: bool = True) -> Dataset:
-    """A run's dataset. If a `tokenizer` is given, it is in those tokens, extended as need be.
-
-    `check=False` hashes nothing again: it is for a process that follows one which has checked.
-    """
+def dataset_for(config: Config, tokenizer: Tokenizer | None = None) -> Dataset:
+    """A run's dataset. If a `tokenizer` is given, it is in those tokens, extended as need be."""
     wanted = tokenizer or _choose_tokenizer(config.tokenizer, config.tokenizer_from)
-    data = _as_it_comes(config, wanted, check)
+    data = _as_it_comes(config, wanted)
     if isinstance(wanted, Tokenizer):
         # Extending it now lets a fine-tuned run, when it resumes, find the folder that it had.
         alphabet = data.tokenizer.tokens if data.tokenizer.kind == "char" else []
@@ -233,11 +185,11 @@ def dataset_for(config: Config, tokenizer: Tokenizer | None = None, check: bool 
     if wanted in ("auto", data.tokenizer.kind, data.tokenizer):
         return data
     splits: Splits = {
-        name: data.tokenizer.decode_chunks(_read_tokens(data.folder / f"{name}.bin", ids.dtype))
+        name: data.tokenizer.decode_chunks(read_tokens(data.folder / f"{name}.bin", ids.dtype))
         for name, ids in data.splits.items()
     }
-    name = f"encoded-{_key(f'{data.fingerprint} {wanted}')}"
-    return _cached(Path(config.data_dir) / name, lambda: splits, wanted, check)
+    name = f"encoded-{short_hash(f'{data.fingerprint} {wanted}')}"
+    return _cached(Path(config.data_dir) / name, lambda: splits, wanted)
 
 
 def _choose_tokenizer(kind: str, source: str | Path | None) -> str | Tokenizer:
@@ -256,16 +208,16 @@ def _choose_tokenizer(kind: str, source: str | Path | None) -> str | Tokenizer:
     return tokenizer
 
 
-def _as_it_comes(config: Config, wanted: str | Tokenizer, check: bool) -> Dataset:
+def _as_it_comes(config: Config, wanted: str | Tokenizer) -> Dataset:
     """In the dataset's own tokens, which for the user's text are characters."""
     name, path, cache = config.dataset, Path(config.dataset), Path(config.data_dir)
     if name in RECIPES:
         download = partial(recipe_splits, name, cache / "downloads")
-        return _cached(cache / name, download, RECIPES[name].tokenizer, check)
+        return _cached(cache / name, download, RECIPES[name].tokenizer)
     if (path / "pmi.npz").exists() or all((path / f).exists() for f in ("meta.json", "train.bin")):
-        return _open_folder(path, check)
+        return open_folder(path)
     if (path / "train.bin").exists():
-        return _open_nanogpt(config, wanted, check)
+        return open_nanogpt(config, wanted)
     if not name or not (path.is_file() or path.is_dir()):
         raise ValueError(
             f"dataset {name!r} is not a file, a folder or a recipe ({', '.join(RECIPES)})"
@@ -276,94 +228,22 @@ def _as_it_comes(config: Config, wanted: str | Tokenizer, check: bool) -> Datase
             raise ValueError(f"our own files would become a part of {name}; give another --{key}")
     # Named by its content, so an edited file is never served stale.
     files = input_files(path)
-    content = f"{_hashes(files, cache, check)} {config.encoding}"
+    content = f"{' '.join(map(sha256, files))} {config.encoding}"
     if config.line_documents or path.is_dir() or path.suffix.lower() in JSON_LINES:
         content += ascii([config.text_field, config.line_documents, [f.suffix for f in files]])
     else:
         next(read_text(files, config.encoding), None)  # so that a warning comes at every run
     text = read_input([path], config.encoding, config.text_field, config.line_documents)
-    return _cached(cache / f"text-{_key(content)}", lambda: {"train": text}, "char", check)
+    return _cached(cache / f"text-{short_hash(content)}", lambda: {"train": text}, "char")
 
 
-def _hashes(files: list[Path], cache: Path, check: bool) -> str:
-    """Each file's SHA-256. They are noted down for the processes that do not check."""
-    stamps = [(file.resolve(), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
-    note = cache / ".hashes" / _key(ascii(stamps))
-    if not check and note.exists() and note.stat().st_size == 65 * len(files) - 1:
-        return note.read_text()
-    hashes = " ".join(map(_sha256, files))
-    with suppress(OSError):  # the cache may be read-only
-        note.parent.mkdir(parents=True, exist_ok=True)
-        note.write_text(hashes)
-    return hashes
-
-
-def _cached(
-    folder: Path, splits: Callable[[], Splits], tokenizer: str | Tokenizer, check: bool
-) -> Dataset:
+def _cached(folder: Path, splits: Callable[[], Splits], tokenizer: str | Tokenizer) -> Dataset:
     if not (folder / "meta.json").exists():
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.parent / ".lock"):  # runs side by side prepare it once
             if not (folder / "meta.json").exists():
                 prepare(splits(), folder, tokenizer)
-    return _open_folder(folder, check)
-
-
-def _open_folder(folder: Path, check: bool) -> Dataset:
-    with _reporting_damage(folder / "meta.json"):
-        meta = json.loads((folder / "meta.json").read_bytes())
-        is_newer = meta["format"] > _FORMAT
-    if is_newer:
-        raise ValueError(f"{folder} has format {meta['format']}, not {_FORMAT}; upgrade nanopoly")
-    with _reporting_damage(folder / "meta.json"):
-        tokenizer, dtype = Tokenizer.from_dict(meta["tokenizer"]), np.dtype(meta["dtype"])
-        names = dict.fromkeys(["train", "val", *meta["splits"]])
-        hashes = {name: meta["splits"][name]["sha256"] for name in names}
-        if dtype != ("<u2" if len(tokenizer.tokens) <= 2**16 else "<u4"):
-            raise ValueError
-    splits: dict[str, np.ndarray] = {}
-    for name, path in ((name, folder / f"{name}.bin") for name in names):
-        with _reporting_damage(path, "has changed since it was made"):
-            if check and _sha256(path) != hashes[name]:
-                raise ValueError
-            splits[name] = np.memmap(path, dtype, mode="r")
-    content = json.dumps([meta["splits"], meta["tokenizer"]], sort_keys=True)
-    return Dataset(folder, tokenizer, splits, _key(content))
-
-
-@contextmanager
-def _reporting_damage(path: Path, how: str = "is damaged") -> Iterator[None]:
-    try:
-        yield
-    except PermissionError:
-        raise
-    except Exception as error:  # a damaged file can fail in any of its parser's ways
-        raise ValueError(
-            f"{path} {how if path.exists() else 'is missing'}; run prepare.py again or, if "
-            f"training made it, delete {path.parent}"
-        ) from error
-
-
-def _open_nanogpt(config: Config, wanted: str | Tokenizer, check: bool) -> Dataset:
-    """GPT-2's ids in train.bin and val.bin, used where they lie."""
-    folder, cache = Path(config.dataset), Path(config.data_dir)
-    if (folder / "meta.pkl").exists():
-        raise ValueError(
-            f"{folder} has its vocabulary in meta.pkl, and opening a pickle can run code; "
-            "give the text instead, as in --dataset=input.txt"
-        )
-    files = [folder / "train.bin", folder / "val.bin"]
-    for file in files:
-        size = file.stat().st_size
-        if not size or size % 2 or (check and max(map(np.max, _read_tokens(file, "<u2"))) > 50256):
-            raise ValueError(f"{file} does not hold GPT-2's ids in 16 bits; give the text instead")
-    tokenizer = wanted if isinstance(wanted, Tokenizer) and wanted.kind == "gpt2" else None
-    tokenizer = tokenizer or load_gpt2(config.tokenizer_from or folder)
-    splits: dict[str, np.ndarray] = {file.stem: np.memmap(file, "<u2", mode="r") for file in files}
-    if 50256 in splits["train"][: 8 * _CHUNK]:  # it is made of documents
-        tokenizer = tokenizer.extended([END_OF_TEXT])
-    fingerprint = _key(f"{_hashes(files, cache, check)} {tokenizer.end_of_text}")
-    return Dataset(folder, tokenizer, splits, fingerprint)
+    return open_folder(folder)
 
 
 # ---- The command ----
@@ -375,7 +255,7 @@ def _describe(data: Dataset, summary: dict[str, Any]) -> str:
         tokens, size, end = split["tokens"], split["bytes"], data.tokenizer.end_of_text
         lines.append(f"  {name:8}{tokens:12,} tokens, {size / tokens:.2f} bytes per token")
         if end is not None:
-            blocks = _read_tokens(data.folder / f"{name}.bin", data.splits[name].dtype)
+            blocks = read_tokens(data.folder / f"{name}.bin", data.splits[name].dtype)
             lines[-1] += f", {sum((ids == end).sum() for ids in blocks):,} documents"
     table = data.pmi()
     unseen = (table.bins(data.splits["val"][:_CHUNK]) < 0).mean()

@@ -3,7 +3,7 @@
     python probe.py round --out_dir=out/quickstart
     python probe.py pmi --out_dir out/triplu_char/swiglu-seed1 out/triplu_char/triplu-seed1
 
-Several folders give a column each. The experiments are in lab/probes.py.
+Several folders give a column each. The experiments are in nanopoly/lab/probes.py.
 """
 
 import argparse
@@ -14,16 +14,16 @@ from pathlib import Path
 import torch
 from tqdm import tqdm
 
-from evaluate import capped
+from nanopoly import prepare
 from nanopoly.checkpoint import load_checkpoint, load_model
 from nanopoly.configurator import Config
-from nanopoly.errors import run_command
+from nanopoly.errors import is_refusal, run_command
 from nanopoly.files import load_json, save_json
 from nanopoly.hardware import choose_device
 from nanopoly.lab.probes import PROBES, Subject
 from nanopoly.lab.tables import format_table
+from nanopoly.scoring import capped
 from nanopoly.tokenizer import Tokenizer
-from prepare import dataset_for
 
 
 def _open_run(folder: str, options: argparse.Namespace) -> Subject:
@@ -31,7 +31,7 @@ def _open_run(folder: str, options: argparse.Namespace) -> Subject:
     config, stored = checkpoint["config"], checkpoint["data"]
     try:
         settings = Config(**config | {"dataset": options.dataset or stored["folder"]})
-        data = dataset_for(settings, Tokenizer.from_dict(checkpoint["tokenizer"]))
+        data = prepare.dataset_for(settings, Tokenizer.from_dict(checkpoint["tokenizer"]))
     except ValueError as error:
         raise ValueError(f"{error}\nSay where the data of {folder} is with --dataset") from error
     if data.fingerprint != stored["fingerprint"]:
@@ -114,6 +114,8 @@ def main(argv: list[str]) -> None:
                 tqdm(probe(subject, options), folder, unit=" rows", leave=False, disable=None)
             )
         except ValueError as reason:
+            if not is_refusal(reason):
+                raise
             reasons.append(f"{options.probe} does not apply to {folder}: {reason}")
             continue
         if options.probe not in ("pmi", "arithmetic"):

@@ -1,153 +1,17 @@
-"""Few bits and noise, for any model and from outside it. As a command, it packs a run's weights.
+"""Pack the weights of a run that was trained with few bits into a small file.
 
 python quantize.py --out_dir=out/pyramid_bits-matrix_late_one_bit
 """
 
 import argparse
-import math
-from functools import partial
 from pathlib import Path
-from typing import Any
 
-import torch
-from torch import Tensor, nn
-from torch.nn import functional as F
-
-from nanopoly.configurator import Config
+from nanopoly.checkpoint import load_checkpoint, load_model, save_checkpoint
 from nanopoly.errors import run_command
-from nanopoly.optimizers import weights
-
-
-def quantize(weight: Tensor, bits: float) -> Tensor:
-    """The rounding that training uses: 1 bit, three values (1.58 bits), or 2 to 16 bits."""
-    return torch.mul(*_whole_numbers(weight, bits))
-
-
-def _whole_numbers(weight: Tensor, bits: float) -> tuple[Tensor, Tensor]:
-    """A rounded weight is a whole number, times one spacing for the whole tensor."""
-    if bits == 1:
-        return torch.where(weight < 0, -1.0, 1.0), weight.abs().mean()
-    if bits == 1.58:
-        return _snap(weight, weight.abs().mean(), bits=2)
-    # For bell-shaped weights the best clip is near 0.8 · bits · mean|w|. Stretching two bits out to
-    # the largest weight would round nearly all the others to zero.
-    return _snap(weight, weight.abs().max().minimum(0.8 * bits * weight.abs().mean()), bits)
-
-
-def round_to_grid(x: Tensor, bits: float, clip: Tensor) -> Tensor:
-    """To the nearest of 2^bits - 1 evenly spaced values from -clip to clip."""
-    return torch.mul(*_snap(x, clip, bits))
-
-
-def round_with_best_clip(weight: Tensor, bits: float) -> Tensor:
-    """Rounding after training: clip at the share of the largest weight that errs least."""
-    if bits < 2:
-        return quantize(weight, bits)
-    clips = torch.linspace(0.15, 1.0, 18, device=weight.device) * weight.abs().max()
-    candidates = (round_to_grid(weight, bits, clip) for clip in clips)
-    return min(candidates, key=lambda rounded: (rounded - weight).square().sum().item())
-
-
-def _snap(x: Tensor, clip: Tensor, bits: float) -> tuple[Tensor, Tensor]:
-    steps = 2 ** (bits - 1) - 1
-    spacing = clip.clamp(min=1e-12) / steps  # a matrix may start as all zeros
-    return (x / spacing).round().clamp(-steps, steps), spacing
-
-
-# ---- Training with them ----
-
-
-def few_bit_weights(model: nn.Module, bits: float) -> dict[str, Tensor]:
-    """Every Linear's and Embedding's weight, rounded, with the gradient of the unrounded one."""
-    rounded = _rounded_ids(model)
-    return {
-        name: quantize(weight.detach(), bits) + (weight - weight.detach())  # straight through
-        for name, weight in model.named_parameters()
-        if id(weight) in rounded
-    }
-
-
-def _rounded_ids(model: nn.Module) -> set[int]:
-    return {id(m.weight) for m in model.modules() if isinstance(m, nn.Linear | nn.Embedding)}
-
-
-class FewBit(nn.Module):
-    """Runs `model` on rounded weights. The model keeps the precise ones, which are what learns.
-
-    In training, every weight is then multiplied by 1 + noise · ε.
-    """
-
-    def __init__(self, model: nn.Module, bits: float, noise: float = 0.0) -> None:
-        super().__init__()
-        self.model, self.bits, self.noise = model, bits, noise
-        self.noisy = list(weights(model)) if noise else []
-
-    def forward(self, idx: Tensor) -> Tensor:
-        used = few_bit_weights(self.model, self.bits) if self.bits else {}
-        precise = dict(self.model.named_parameters())
-        for name in self.noisy if self.training else []:
-            weight = used.get(name, precise[name])
-            used[name] = weight * (1 + self.noise * torch.randn_like(weight))
-        return torch.func.functional_call(self.model, used, idx)
-
-
-def as_configured(model: nn.Module, config: Config) -> nn.Module:
-    """What a run trains and evaluates: the model, with any rounding and noise that it asks for."""
-    disturb_values(model, config.activation_bits, config.value_noise, config.value_dropout)
-    if config.weight_bits or config.weight_noise:
-        return FewBit(model, config.weight_bits, config.weight_noise)
-    return model
-
-
-def disturb_values(model: nn.Module, bits: int, noise: float = 0.0, dropout: float = 0.0) -> None:
-    """Change every LayerNorm's output, which is what attention, the FFNs and the head read."""
-    for norm in model.modules():
-        if isinstance(norm, nn.LayerNorm) and (bits or noise or dropout):
-            # Not a hook: torch.compile overlooks those, and would reuse another model's graph.
-            norm.forward = partial(_disturbed, norm, bits, noise, dropout)  # type: ignore[method-assign]
-
-
-def _disturbed(norm: nn.Module, bits: int, noise: float, dropout: float, x: Tensor) -> Tensor:
-    x = type(norm).forward(norm, x)
-    if bits:  # each token has a grid of its own, so none learns anything of a later one
-        plain = x.detach()
-        x = round_to_grid(plain, bits, clip=3 * plain.std(-1, keepdim=True)) + (x - plain)
-    if noise and norm.training:
-        x = x + noise * x.std(-1, keepdim=True) * torch.randn_like(x)
-    return F.dropout(x, dropout, norm.training)
-
-
-# ---- Packing them ----
-
-
-def _code(bits: float) -> tuple[Tensor, Tensor]:
-    """The whole numbers that a weight can be, and the place values of a byte in that base."""
-    steps = max(2 ** (int(bits) - 1) - 1, 1)
-    numbers = torch.arange(-steps, steps + 1, 2 if bits == 1 else 1)
-    return numbers, len(numbers) ** torch.arange(int(8 / math.log2(len(numbers))))  # 3⁵ ≤ 256
-
-
-def _pack(weight: Tensor, bits: float) -> dict[str, Any]:
-    (whole, spacing), (numbers, places) = _whole_numbers(weight.detach(), bits), _code(bits)
-    digits = torch.searchsorted(numbers, whole.flatten().long())
-    digits = F.pad(digits, (0, -len(digits) % len(places))).view(-1, len(places))  # (byte, digit)
-    return dict(shape=list(weight.shape), spacing=spacing.item(), bytes=(digits @ places).byte())
-
-
-def unpack(packed: dict[str, Any], bits: float) -> Tensor:
-    """Exactly what quantize() gave for the weight that was packed."""
-    (numbers, places), shape = _code(bits), packed["shape"]
-    digits = packed["bytes"][:, None] // places % len(numbers)
-    return numbers[digits.flatten()[: math.prod(shape)]].view(shape) * packed["spacing"]
+from nanopoly.few_bits import pack, rounded_ids
 
 
 def main(argv: list[str]) -> None:
-    from nanopoly.checkpoint import (  # it imports this file
-        load_checkpoint,
-        load_model,
-        save_checkpoint,
-    )
-
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--out_dir", required=True, help="a run folder (its best.pt), or a .pt file")
@@ -161,8 +25,8 @@ def main(argv: list[str]) -> None:
         raise ValueError(f"packing needs a run with --weight_bits from 1 to 8, not {bits:g}")
     precise = saved | {"config": saved["config"] | {"weight_bits": 0}}
     model, _ = load_model(precise, ffn_file=args.ffn_file)
-    rounded = _rounded_ids(model)
-    by_id = {id(p): _pack(p, bits) for p in model.parameters() if id(p) in rounded}
+    rounded = rounded_ids(model)
+    by_id = {id(p): pack(p, bits) for p in model.parameters() if id(p) in rounded}
     tensors = model.state_dict(keep_vars=True)  # tied weights have two names, and are stored once
     packed = {name: by_id[id(p)] for name, p in tensors.items() if id(p) in rounded}
     floats = {name: tensor for name, tensor in saved["model"].items() if name not in packed}

@@ -15,7 +15,8 @@ from itertools import chain, islice, takewhile
 import torch
 from torch import Tensor
 
-from nanopoly.checkpoint import Model, load_checkpoint, load_model
+from nanopoly.build import Model
+from nanopoly.checkpoint import load_checkpoint, load_model
 from nanopoly.errors import run_command
 from nanopoly.hardware import choose_device
 from nanopoly.integer import IntegerGPT

@@ -34,9 +34,9 @@ from urllib.parse import quote
 
 from torch import nn
 
-from evaluate import capped
-from nanopoly import checkpoint as ckpt
-from nanopoly import files, guests
+from nanopoly import files, guests, prepare
+from nanopoly.build import build_model
+from nanopoly.causality import refuse_reading_ahead
 from nanopoly.configurator import (
     STUDY_KEYS,
     Config,
@@ -45,10 +45,13 @@ from nanopoly.configurator import (
     parse_flags,
     read_config_file,
 )
+from nanopoly.dataset import Dataset
 from nanopoly.errors import run_command
 from nanopoly.lab.jobs import Job, print_commands, run_all
 from nanopoly.lab.plots import plot_study
 from nanopoly.lab.report import best_value, format_study, loss_key
+from nanopoly.scoring import capped
+from nanopoly.start import Start, starting_point
 
 _MOST_WIDENINGS = 4  # of a list of learning rates whose best is at an end
 
@@ -71,7 +74,7 @@ class _Planner:
         self.configs = {
             Path(path).stem if arm is None else arm: load_config(path, arm, flags) for arm in arms
         }
-        self.described: dict[str, tuple[ckpt.Start, dict[str, Any]]] = {}
+        self.described: dict[str, tuple[Start, Dataset, dict[str, Any]]] = {}
         self.trials: dict[tuple[str, str], Job] = {}
         self.facts = [self.job(arm, c, 0, "").facts for arm, c in self.configs.items()]
         if len({arm["scored_text"] for arm in self.facts}) > 1:
@@ -86,10 +89,14 @@ class _Planner:
 
     def job(self, arm: str, config: Config, seed: int, label: str) -> Job:
         if (model := repr(replace(config, learning_rate=1))) not in self.described:
-            self.described[model] = _describe(config)
-        start, facts = self.described[model]
+            try:
+                self.described[model] = _describe(config)
+            except Exception as error:
+                error.add_note(f"(in the arm {arm!r})")
+                raise
+        start, data, facts = self.described[model]
         own: dict[str, Any] = dict(seed=seed, learning_rate=config.learning_rate)
-        identity = replace(start, config=replace(start.config, **own)).identity
+        identity = replace(start, config=replace(start.config, **own)).identity(data)
         folder = self.out_dir / _folder_name(arm, f"{label}-seed{seed}")
         run = replace(config, out_dir=str(folder), **own)
         return Job(run, dict(arm=arm, **own, identity=identity) | facts)
@@ -148,27 +155,36 @@ def _folder_name(arm: str, ending: str) -> str:
     return f"{quote(arm[:8], safe='')}-{zlib.crc32(arm.encode()):08x}{ending}"
 
 
-def _describe(config: Config) -> tuple[ckpt.Start, dict[str, Any]]:
-    start = replace(ckpt.starting_point(config), saved=None)
-    config, data = start.config, start.data
-    model = ckpt.build_model(config, len(data.tokenizer.tokens))
-    guests.refuse_reading_ahead(model)
+def _describe(config: Config) -> tuple[Start, Dataset, dict[str, Any]]:
+    start = replace(starting_point(config), saved=None)
+    config, data = start.config, prepare.dataset_for(start.config, start.tokenizer)
+    data.require_block(config.block_size)
+    model = build_model(config, len(data.tokenizer.tokens))
+    refuse_reading_ahead(model)
     scored = data.tokenizer.decode(capped(data.splits["val"], config.eval_tokens))
-    return start, dict(
-        data=data.fingerprint,
-        scored_text=zlib.crc32(scored.encode()),
-        parameters=sum(p.numel() for p in model.parameters()),
-        multiplications=multiplications_per_token(model),
-        tokens_per_step=config.batch_size * config.gradient_accumulation_steps * config.block_size,
-        max_iters=config.max_iters,
+    return (
+        start,
+        data,
+        dict(
+            data=data.fingerprint,
+            scored_text=zlib.crc32(scored.encode()),
+            parameters=sum(p.numel() for p in model.parameters()),
+            multiplications=multiplications_per_token(model),
+            tokens_per_step=config.batch_size
+            * config.gradient_accumulation_steps
+            * config.block_size,
+            max_iters=config.max_iters,
+        ),
     )
 
 
 def _require_no_crash(jobs: list[Job]) -> None:
     if failed := [job for job in jobs if not job.result()]:
+        log = failed[0].folder / "log.txt"
+        print(*log.read_text("utf-8", "replace").splitlines()[-80:], sep="\n", file=sys.stderr)
         raise ValueError(
-            f"{len(failed)} runs crashed, or their data or model file changed under them; "
-            f"see {failed[0].folder / 'log.txt'}"
+            f"{len(failed)} runs crashed, or their data or code changed under them. Above is the "
+            f"end of {log}, of the arm {failed[0].facts['arm']!r}"
         )
 
 
@@ -235,7 +251,7 @@ def main(argv: list[str]) -> None:
     output, name = sys.stdout, Path(path).stem
     with redirect_stdout(sys.stderr if only_print else output):
         plan = _Planner(path, arms, flags)
-        if any(split not in start.data.splits for start, _ in plan.described.values()):
+        if any(split not in data.splits for _, data, _ in plan.described.values()):
             raise ValueError("this dataset has no heldout text; see prepare.py --heldout")
         for key, values in tune.items():  # a mistake in a later key must show now
             for (arm, config), value in itertools.product(plan.configs.items(), values):

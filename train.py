@@ -12,7 +12,6 @@ pairs two arms of a study, and what makes resuming exact.
 
 import math
 import zlib
-from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -20,48 +19,59 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from evaluate import capped, score
-from nanopoly import hardware
-from nanopoly.checkpoint import Run, build_model, starting_point
+from nanopoly import hardware, prepare
+from nanopoly.build import build_model
 from nanopoly.configurator import Config, load_config, parse_flags
 from nanopoly.errors import run_command
-from nanopoly.optimizers import build_optimizers, set_hyperparameters
-from prepare import Dataset
-from quantize import as_configured
+from nanopoly.few_bits import with_few_bits
+from nanopoly.optimizers import build_optimizers
+from nanopoly.run import open_run
+from nanopoly.start import starting_point
 
 
 def train(config: Config) -> dict[str, Any]:
     """Run `config` to its end, and return what result.json holds."""
-    start = starting_point(config)  # the data, and any checkpoint to resume or fine-tune
-    config, data = start.config, start.data
-    trainer = Trainer(config, len(data.tokenizer.tokens))
-    with Run(trainer, start).opened() as run:
-        for step in run.steps():  # until max_iters, or Ctrl-C
-            x, y = get_batch(data.splits["train"], step, config)
-            loss, gradient_norm = _update(trainer, x, y, step)
-            run.log(loss, gradient_norm)
-            if run.is_time_to_evaluate():
-                run.save(trainer.evaluate(data, "val", shared=True))
+    start = starting_point(config)  # any checkpoint to resume or to fine-tune
+    config, data = start.config, prepare.dataset_for(start.config, start.tokenizer)
+    model = build_model(config, len(data.tokenizer.tokens))
+    machine = hardware.choose_machine(config, model)  # the device, the precision and the compiler
+    forward = machine.speed_up(with_few_bits(model.to(machine.device), config))
+    optimizers = build_optimizers(model, config)  # AdamW, and maybe Muon
+
+    # However the loop is left, its last finished step is saved. A `break` is an early stop.
+    with open_run(start, data, model, optimizers, machine) as run:
+        for step in range(run.step, config.max_iters):
+            torch.manual_seed(zlib.crc32(f"{config.seed} {step} {machine.rank}".encode()))
+            model.set_step(step)  # for layers that change as training goes
+            x, y = map(machine.take_rows, get_batch(data.splits["train"], step, config))
+
+            learning_rate = learning_rate_at(step, config)
+            for optimizer in optimizers:
+                for group in optimizer.param_groups:
+                    group["lr"] = learning_rate
+                    group["betas"] = beta1_at(step, config), config.beta2
+
+            mean_loss = torch.zeros((), device=machine.device)
+            for row in range(0, len(x), config.batch_size):  # once, unless gradients accumulate
+                rows = slice(row, row + config.batch_size)
+                forward.require_backward_grad_sync = rows.stop >= len(x)  # torchrun: once a step
+                with machine.autocast():
+                    logits = forward(x[rows])  # (batch_size, block_size, vocab_size)
+                loss = F.cross_entropy(logits.flatten(0, 1).float(), y[rows].flatten())
+                share = len(logits) / len(x)
+                mean_loss += share * loss.detach()  # what is reported
+                (share * loss).backward()  # what is trained
+
+            norm = torch.nn.utils.clip_grad_norm_(model.parameters(), config.grad_clip or math.inf)
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
+
+            run.log(step, mean_loss, norm)
+            if (step + 1) % config.eval_interval == 0:  # and always once the loop has ended
+                run.evaluate()  # which saves, and returns the scores
+            run.exit_if_asked()  # by Ctrl-C, or by a cluster's scheduler
     return run.result
-
-
-def _update(trainer: "Trainer", x: Tensor, y: Tensor, step: int) -> tuple[Tensor, Tensor]:
-    """Forward, loss, backward, clip, step."""
-    config, model, device = trainer.config, trainer.model, trainer.device
-    micro_batches, total = trainer._begin(x, y, step), torch.zeros((), device=device)
-    with hardware.tf32(device):
-        for inputs, targets, share, keep_gradients_local in micro_batches:
-            with keep_gradients_local:
-                with torch.autocast(device.type, torch.bfloat16, trainer.dtype == torch.bfloat16):
-                    logits = trainer._forward(inputs)  # (batch_size, block_size, vocab_size)
-                loss = share * F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten())
-                loss.backward()
-            total += loss.detach()
-        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), config.grad_clip or math.inf)
-        for optimizer in trainer.optimizers:
-            optimizer.step()
-            optimizer.zero_grad()
-    return total, norm  # still on the device: reading them would make the loop wait for it
 
 
 def get_batch(tokens: np.ndarray, step: int, config: Config) -> tuple[Tensor, Tensor]:
@@ -73,54 +83,40 @@ def get_batch(tokens: np.ndarray, step: int, config: Config) -> tuple[Tensor, Te
     return windows[:, :-1], windows[:, 1:]
 
 
-class Trainer:
-    """A model on its device, with its optimizers: what one update needs."""
+def learning_rate_at(step: int, config: Config) -> float:
+    """The rate of update number `step`, counted from 0."""
+    peak = config.learning_rate
+    if config.schedule == "one_cycle":
+        rising, done = _one_cycle_phase(step, config)
+        return _ease(peak / 25, peak, done) if rising else _ease(peak, peak / 25e4, done)
+    warmup = config.warmup_iters or 0
+    if step < warmup:
+        return peak * (step + 1) / (warmup + 1)
+    if config.schedule == "constant":
+        return peak
+    floor = peak / 10 if config.min_lr is None else config.min_lr
+    return _ease(peak, floor, (step - warmup) / (config.max_iters - warmup))
 
-    def __init__(self, config: Config, vocab_size: int) -> None:
-        self.config, self.device = config, hardware.choose_device(config.device)
-        self.model = build_model(config, vocab_size).to(self.device)
-        self.optimizers = build_optimizers(self.model, config)
-        self.n_parameters = sum(p.numel() for p in self.model.parameters())
-        self.why_uncompiled = hardware.why_not_compile(config, self.device, self.n_parameters)
-        self.dtype = hardware.choose_dtype(config.dtype, self.device, not self.why_uncompiled)
-        # `network` is the model as it is evaluated, and `_forward` as it is trained.
-        self.network = as_configured(self.model, config)
-        self._forward: Any = self.network
-        if not self.why_uncompiled:
-            self._forward = hardware.compiled(self.network, by_block=config.compile == "blocks")
-        if torch.distributed.is_initialized():
-            self._forward = torch.nn.parallel.DistributedDataParallel(self._forward)
 
-    def step(self, x: Tensor, y: Tensor, step: int) -> float:
-        """One update from a whole step's batch, for a loop of your own. Returns its mean loss."""
-        return hardware.mean_over_processes(_update(self, x, y, step)[0]).item()
+def beta1_at(step: int, config: Config) -> float:
+    """Adam's momentum. PyTorch's one-cycle schedule moves it against the rate, so ours does."""
+    if config.schedule != "one_cycle":
+        return config.beta1
+    rising, done = _one_cycle_phase(step, config)
+    return _ease(0.95, 0.85, done) if rising else _ease(0.85, 0.95, done)
 
-    def evaluate(self, data: Dataset, split: str, shared: bool = False) -> dict[str, float]:
-        """In float32 and uncompiled, so that a score does not depend on how the run was sped up.
 
-        `shared` splits the work among torchrun's processes, which must then all call this.
-        """
-        self.model.set_step(None)
-        tokens, block = capped(data.splits[split], self.config.eval_tokens), self.config.block_size
-        batch_tokens = self.config.batch_size * block  # so it fits wherever training does
-        with torch.compiler.set_stance("force_eager"):
-            scores = score(self.network, tokens, block, data.tokenizer, batch_tokens, shared)
-        return {f"{split}_{unit}": value for unit, value in scores.items()}
+def _one_cycle_phase(step: int, config: Config) -> tuple[bool, float]:
+    """Whether the rate is still rising, and how much of that phase is done."""
+    warmup = config.max_iters / 10 if config.warmup_iters is None else config.warmup_iters
+    top = max(warmup - 1, 0)
+    if step < top:
+        return True, step / top
+    return False, (step - top) / max(config.max_iters - 1 - top, 1)
 
-    def _begin(self, x: Tensor, y: Tensor, step: int) -> list[tuple[Tensor, Tensor, float, Any]]:
-        """Set whatever follows from the step, and cut this process's rows into micro-batches."""
-        config, (rank, world) = self.config, hardware.rank_and_world()
-        torch.manual_seed(zlib.crc32(f"{config.seed} {step} {rank}".encode()))  # for dropout
-        set_hyperparameters(self.optimizers, step, config)
-        self.network.train()
-        self.model.set_step(step)
-        x, y = (rows[rank::world].to(self.device, non_blocking=True) for rows in (x, y))
-        parts = list(zip(x.split(config.batch_size), y.split(config.batch_size)))
-        # Processes share their gradients once a step, in the last micro-batch.
-        local = [self._forward.no_sync() if world > 1 else nullcontext() for _ in parts[1:]]
-        return [
-            (*part, len(part[0]) / len(x), c) for part, c in zip(parts, [*local, nullcontext()])
-        ]
+
+def _ease(start: float, end: float, done: float) -> float:
+    return end + (start - end) * (1 + math.cos(math.pi * done)) / 2
 
 
 def main(argv: list[str]) -> None:

@@ -174,8 +174,8 @@ def _explain_unknown(unknown: list[str], keys: list[str]) -> str:
     if nearest == key:
         return f"{key!r} is not a key of one run; see study.py --help"
     return (
-        f"unknown key {key!r}; did you mean {nearest!r}? "
-        "(--help lists the keys; a config's own variables start with _)"
+        f"unknown key {key!r}; did you mean {nearest!r}? (--help lists the keys)\n"
+        f"A new setting is a field of Config, in {__file__}; a config's own variables start with _"
     )
 
 
@@ -223,12 +223,9 @@ def read_config_file(path: str | Path, _children: tuple[Path, ...] = ()) -> dict
         raise ValueError(f"no config file {path}; the built-in ones are in {TOP / 'config'}")
     if file in _children:
         raise ValueError(f"{path} is its own base")
-    if _is_data(file):
+    if file.suffix != ".py":
         raise ValueError(f"{path} is not a config: that is a Python file, as in `max_iters = 3`")
-    try:
-        names = runpy.run_path(str(file))
-    except Exception as error:  # it is the user's own code, so anything can go wrong in it
-        raise ValueError(f"cannot run {path}: {type(error).__name__}: {error}") from error
+    names = runpy.run_path(str(file))
     if callable(names.get("ffn")):
         raise ValueError("ffn takes a name, so write your class as in 'mine.py:MyLayer'")
     settings = {
@@ -236,27 +233,14 @@ def read_config_file(path: str | Path, _children: tuple[Path, ...] = ()) -> dict
         for name, value in names.items()
         if not (name.startswith("_") or callable(value) or inspect.ismodule(value))
     }
-    if not settings:
-        warn(f"{path} sets no key; a config assigns them at its top level, as in `max_iters = 3`")
+    if not settings or names.get("__annotations__", {}).keys() - names.keys():  # `key: value`
+        raise ValueError(f"{path} must assign its keys at its top level, as in `max_iters = 3`")
     if not all(isinstance(arm, dict) for arm in settings.get("arms", {}).values()):
         raise ValueError(f"arms in {path} must map each name to a dict of overrides")
     if "base" in settings:
         base = convert("base", settings.pop("base"), str)
         settings = _overlay(read_config_file(base, (*_children, file)), settings)
     return settings
-
-
-def _is_data(file: Path) -> bool:
-    """JSON, and YAML's `key: value`, are often valid Python too, which runs and sets nothing."""
-    try:
-        statements = ast.parse(file.read_bytes()).body
-    except (SyntaxError, ValueError):
-        return file.suffix != ".py"
-    return any(
-        (isinstance(line, ast.AnnAssign) and line.value is None)
-        or (isinstance(line, ast.Expr) and isinstance(line.value, ast.Dict | ast.List))
-        for line in statements
-    )
 
 
 def model_file(name: str) -> ModuleType:

@@ -62,10 +62,8 @@ def run_command(main: Callable[[list[str]], None]) -> None:
     except KeyboardInterrupt:
         sys.exit(130)
     except Exception as error:
-        is_full = type(error) is not ValueError and re.search(
-            "(out of|allocate) memory", str(error)
-        )
-        if isinstance(error, MemoryError) or is_full:  # torch says so in a RuntimeError
+        is_full = re.search("(out of|allocate) memory", str(error))  # as torch puts it
+        if isinstance(error, MemoryError) or is_full:
             sys.exit("error: out of memory; use a smaller --batch_size, --block_size or model")
         if is_refusal(error):
             sys.exit(" ".join(["error:", str(error), *getattr(error, "__notes__", [])]))

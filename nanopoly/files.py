@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -55,3 +56,13 @@ def load_json(path: Path, *keys: str) -> dict[str, Any]:
     if missing := [key for key in keys if key not in contents]:
         raise ValueError(f"{path} is damaged, as it lacks {missing[0]!r}; move it away")
     return contents
+
+
+def set_aside(folder: Path, patterns: list[str]) -> None:
+    """Move the files that match, if there are any, into a new subfolder."""
+    if old := [path for pattern in patterns for path in folder.glob(pattern)]:
+        aside = next(path for n in count(1) if not (path := folder / f"previous-{n}").exists())
+        aside.mkdir()
+        for path in old:
+            path.rename(aside / path.name)
+        print(f"moved the earlier files to {aside}")

@@ -2,23 +2,79 @@
 
 import importlib.util
 import os
+import re
 import shutil
 import signal
 import sys
 import sysconfig
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, redirect_stdout
+from collections.abc import Iterator
+from contextlib import (
+    AbstractContextManager,
+    ExitStack,
+    contextmanager,
+    nullcontext,
+    redirect_stdout,
+)
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 
 from nanopoly.configurator import Config
 
 # Past either of these, a CPU run lasts the minutes that it takes to earn back compiling.
 _MANY_TOKENS = 2e6
 _MANY_PARAMETER_TOKENS = 1.5e12
+
+
+@dataclass
+class Machine:
+    """What a run chose, and this process's place among those that torchrun started."""
+
+    device: torch.device
+    dtype: torch.dtype
+    why_uncompiled: str | None
+    by_block: bool  # blocks of one shape then share their code: a quicker start, but slower steps
+    rank: int
+    world: int
+
+    def speed_up(self, network: torch.nn.Module) -> Any:
+        """The network as it is trained: compiled if it can be, and shared among the processes."""
+        forward: Any = network
+        if self.by_block and not self.why_uncompiled:
+            for name, block in network.named_modules():
+                if re.fullmatch(r"(model\.)?(blocks|bottlenecks)\.\d+", name):
+                    block.compile(dynamic=False)
+        elif not self.why_uncompiled:
+            forward = torch.compile(network, dynamic=False)
+        return DistributedDataParallel(forward) if dist.is_initialized() else forward
+
+    def take_rows(self, batch: torch.Tensor) -> torch.Tensor:
+        """This process's share of a batch, on its device."""
+        # On Apple's GPUs, torch 2.10 to 2.12 corrupt a copy that is not waited for.
+        rows = batch[self.rank :: self.world].contiguous()
+        return rows.to(self.device, non_blocking=self.device.type == "cuda")
+
+    def autocast(self) -> AbstractContextManager:
+        is_on = self.dtype == torch.bfloat16
+        return torch.autocast(self.device.type, torch.bfloat16) if is_on else nullcontext()
+
+    def __str__(self) -> str:
+        compiling = f"uncompiled ({self.why_uncompiled})" if self.why_uncompiled else "compiled"
+        return f"{self.device}, {str(self.dtype).removeprefix('torch.')}, {compiling}"
+
+
+def choose_machine(config: Config, model: torch.nn.Module) -> Machine:
+    device, (rank, world) = choose_device(config.device), rank_and_world()
+    if config.batch_size * config.gradient_accumulation_steps % world:
+        raise ValueError(f"batch_size × gradient_accumulation_steps must be a multiple of {world}")
+    why_not = why_not_compile(config, device, sum(p.numel() for p in model.parameters()))
+    dtype = choose_dtype(config.dtype, device, compiled=not why_not)
+    return Machine(device, dtype, why_not, config.compile == "blocks", rank, world)
 
 
 def choose_device(name: str = "auto") -> torch.device:
@@ -57,16 +113,6 @@ def why_not_compile(config: Config, device: torch.device, n_parameters: int) -> 
     return None
 
 
-def compiled(network: torch.nn.Module, by_block: bool) -> Callable:
-    """Block by block, those of one shape share their code: a quicker start, but slower steps."""
-    if not by_block:
-        return torch.compile(network, dynamic=False)
-    for blocks in (m for m in network.modules() if isinstance(m, torch.nn.ModuleList)):
-        for block in blocks:
-            block.compile(dynamic=False)
-    return network
-
-
 def choose_dtype(name: str, device: torch.device, compiled: bool) -> torch.dtype:
     """By default bfloat16 only where the hardware multiplies it; elsewhere it is slower."""
     if name != "auto":
@@ -91,13 +137,14 @@ def repeatable(device: torch.device) -> Iterator[None]:
 
 
 @contextmanager
-def tf32(device: torch.device) -> Iterator[None]:
+def tf32(device: torch.device, allowed: bool) -> Iterator[None]:
     """Let a GPU's float32 matrix multiplies keep only 10 bits of each factor's mantissa."""
     with ExitStack() as restore:
         if device.type == "cuda":
             matmul = torch.backends.cuda.matmul
-            restore.callback(setattr, matmul, "allow_tf32", matmul.allow_tf32)
-            matmul.allow_tf32 = True
+            # Not the older allow_tf32, which cannot be read once a program has used this setting.
+            restore.callback(setattr, matmul, "fp32_precision", matmul.fp32_precision)
+            matmul.fp32_precision = "tf32" if allowed else "ieee"
         yield
 
 
@@ -127,17 +174,6 @@ def mean_over_processes(values: torch.Tensor) -> torch.Tensor:
     if dist.is_initialized():
         dist.all_reduce(values)
     return values / rank_and_world()[1]
-
-
-@contextmanager
-def first_process_first() -> Iterator[bool]:
-    """The others wait until the first has left this block. Yields whether this is the first."""
-    rank, world = rank_and_world()
-    if rank:
-        dist.barrier()
-    yield rank == 0
-    if rank == 0 and world > 1:
-        dist.barrier()
 
 
 @contextmanager

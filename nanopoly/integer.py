@@ -18,7 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from model_pyramid import GPT, MLP, Matrix
+from nanopoly import model_pyramid
 
 _ONE, _LIMIT = 2**12, 2**23  # of values
 _FINE = 2**24  # what stands for 1 in a multiplier
@@ -28,6 +28,25 @@ _TABLE_STEP = _ONE // 256  # a table has 4,096 entries, for the values from 0 to
 
 class IntegerGPT(nn.Module):
     """`model` in whole numbers, on the CPU. `run` is the config in its checkpoint."""
+
+    def __init__(self, model: Any, run: dict[str, Any]) -> None:
+        """The only place that computes with floats: it turns them into integers, once."""
+        super().__init__()
+        _check(model)
+        self.gpt, self.config = copy.deepcopy(model).cpu(), model.config
+        self.steps = _steps(run["activation_bits"]) if run.get("activation_bits") else 0
+        weight_steps = _steps(min(run["weight_bits"] or 8, 8))  # finer weights get 8 bits here
+        for part in self.gpt.modules():
+            if isinstance(part, nn.Linear | nn.Embedding):
+                _make_whole(part, weight_steps)
+                continue
+            for name, p in list(part.named_parameters(recurse=False)):  # of norms, and gains
+                setattr(part, name, nn.Parameter(_fixed(p), requires_grad=False))
+            if isinstance(part, nn.LayerNorm):
+                part.eps = round(part.eps * _ONE**2)
+        x = torch.arange(4096) * _TABLE_STEP / _ONE
+        self.exp_table = (_LIMIT * torch.exp(-x)).long()  # its scale cancels in the softmax
+        self.gelu_table = _fixed(x * torch.special.ndtr(-x))
 
     def forward(self, idx: Tensor) -> Tensor:
         return self.logits(idx) / _ONE  # floats again, for the loss or for drawing a token
@@ -40,7 +59,11 @@ class IntegerGPT(nn.Module):
             x = _saturate(x + _linear(block.attn.proj, self.attend(qkv)))
             if block.ffn is not None:
                 h = self.read(block.ffn_norm, block.ffn.proj_in, x)
-                h = self.gelu(h) if type(block.ffn) is MLP else _matrix_product(h, block.ffn.side)
+                h = (
+                    self.gelu(h)
+                    if type(block.ffn) is model_pyramid.MLP
+                    else _matrix_product(h, block.ffn.side)
+                )
                 y = _linear(block.ffn.proj_out, h)
                 x = _saturate(x + (y if block.gain is None else _divide(block.gain * y, _ONE)))
         return self.read(gpt.norm, gpt.head, x)
@@ -69,25 +92,6 @@ class IntegerGPT(nn.Module):
     def gelu(self, x: Tensor) -> Tensor:
         """x Φ(x) = max(x, 0) - |x| Φ(-|x|), and the second part soon dies away."""
         return x.clamp(min=0) - _look_up(self.gelu_table, x.abs())
-
-    def __init__(self, model: Any, run: dict[str, Any]) -> None:
-        """The only place that computes with floats: it turns them into integers, once."""
-        super().__init__()
-        _check(model)
-        self.gpt, self.config = copy.deepcopy(model).cpu(), model.config
-        self.steps = _steps(run["activation_bits"]) if run.get("activation_bits") else 0
-        weight_steps = _steps(min(run["weight_bits"] or 8, 8))  # finer weights get 8 bits here
-        for part in self.gpt.modules():
-            if isinstance(part, nn.Linear | nn.Embedding):
-                _make_whole(part, weight_steps)
-                continue
-            for name, p in list(part.named_parameters(recurse=False)):  # of norms, and gains
-                setattr(part, name, nn.Parameter(_fixed(p), requires_grad=False))
-            if isinstance(part, nn.LayerNorm):
-                part.eps = round(part.eps * _ONE**2)
-        x = torch.arange(4096) * _TABLE_STEP / _ONE
-        self.exp_table = (_LIMIT * torch.exp(-x)).long()  # its scale cancels in the softmax
-        self.gelu_table = _fixed(x * torch.special.ndtr(-x))
 
 
 def _embed(table: Any, idx: Tensor) -> Tensor:
@@ -163,8 +167,11 @@ def _make_whole(layer: Any, steps: int) -> None:
 
 def _check(model: Any) -> None:
     ffns = [block.ffn for block in model.blocks if block.ffn is not None]
-    are_known = all(type(ffn) is MLP or (type(ffn) is Matrix and not ffn.shifts) for ffn in ffns)
-    if not (type(model) is GPT and model.config.n_embd and are_known):
+    are_known = all(
+        type(ffn) is model_pyramid.MLP or (type(ffn) is model_pyramid.Matrix and not ffn.shifts)
+        for ffn in ffns
+    )
+    if not (type(model) is model_pyramid.GPT and model.config.n_embd and are_known):
         raise ValueError("integers need model='pyramid' with n_embd, and plain matrix or mlp FFNs")
     widths = [part.in_features for part in model.modules() if isinstance(part, nn.Linear)]
     if max(model.config.block_size, *widths) > _MOST_TERMS:

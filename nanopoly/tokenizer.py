@@ -153,10 +153,6 @@ def _whole_pieces(chunks: Iterable[str]) -> Iterator[str]:
     yield rest
 
 
-def train_char(chunks: Iterable[str]) -> Tokenizer:
-    return Tokenizer("char", []).extended(chunks)
-
-
 def train_bpe(chunks: Iterable[str], vocab_size: int) -> Tokenizer:
     """The 256 bytes, then the merges that SentencePiece learns from the counts of the pieces."""
     counts, find_pieces = Counter[str](), regex.compile(_PIECES).findall

@@ -1,7 +1,7 @@
 """Run the five rules of config/league.py, and keep each stage's study in results/.
 
-    python results/run_league.py                   # from the top folder; every stage in turn
-    python results/run_league.py half --jobs=4     # only some; flags go to study.py
+    python -m scripts.run_league                   # from the top folder; every stage in turn
+    python -m scripts.run_league half --jobs=4     # only some; flags go to study.py
 
 A stage that is stopped goes on where it was. Each replaces its study in results/league*.
 Equal seconds use the step times in results/league; the stage `times`, if named, takes them again.
@@ -9,23 +9,21 @@ Equal seconds use the step times in results/league; the stage `times`, if named,
 
 import runpy
 import shutil
-import sys
 from pathlib import Path
 from typing import Any
-
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 import numpy as np
 import torch
 
 import bench
 import study
-from nanopoly.configurator import parse_flags
+from nanopoly import TOP
+from nanopoly.configurator import load_config, parse_flags
 from nanopoly.errors import run_command
 from nanopoly.files import load_json, save_json
 from nanopoly.lab.report import best_arms, best_value
 
-_HERE = Path(__file__).resolve().parent
+_RESULTS = TOP / "results"
 _RULES = "config/league.py"
 _OUT = Path("out/league_stages")
 _FINALS: dict[str, dict[str, Any]] = {  # rule 5
@@ -41,27 +39,26 @@ _FOR_A_GPU = "wide", "paper"
 
 def _time_steps() -> None:
     """Interleaved, as in bench.py, so that a machine which slows down does so for all."""
-    timer = bench._Bench(torch.device("cpu"), "float32", rounds=31, modes=[False, True])
-    torch.compiler.config.recompile_limit = 256
-    names = list(runpy.run_path(_RULES)["arms"])
-    jobs = [bench._step_job(_RULES, name, timer, mode) for name in names for mode in timer.modes]
-    medians = 1e3 * np.median(timer.race(jobs, calls=3)[0], axis=1).reshape(len(names), 2)
+    names, modes = list(runpy.run_path(_RULES)["arms"]), (False, True)
+    configs = [load_config(_RULES, n, dict(device="cpu", compile=m)) for n in names for m in modes]
+    medians = 1e3 * np.median(bench.step_seconds(configs, rounds=31)[0], axis=1).reshape(-1, 2)
     steps = {name: dict(uncompiled=a, compiled=b) for name, (a, b) in zip(names, medians.round(2))}
     machine = dict(torch=torch.__version__, threads=torch.get_num_threads())
-    (_HERE / "league").mkdir(exist_ok=True)
-    save_json(_HERE / "league/step_ms.json", machine | dict(steps=steps))
+    (_RESULTS / "league").mkdir(exist_ok=True)
+    save_json(_RESULTS / "league/step_ms.json", machine | dict(steps=steps))
 
 
 def _settings(stage: str) -> dict[str, Any]:
     """What a later stage changes in league.py, given how rules 2 and 3 came out."""
-    first, rules = load_json(_HERE / "league/study.json"), runpy.run_path(_RULES)
+    first, rules = load_json(_RESULTS / "league/study.json"), runpy.run_path(_RULES)
     rate, scale = ({arm: best_value(t[arm]) for arm in t} for t in first["tuning"].values())
     settings = dict(base=_RULES, seeds=[1, 2, 3, 4, 5]) | _FINALS.get(stage, {})
     ffns = rules["entrants"](settings.get("n_embd", 96))
     arms = {arm: dict(ffn=ffns[arm] | dict(rescale=scale[arm])) for arm in ffns}
     if stage == "seconds":
         ms = {
-            a: min(t.values()) for a, t in load_json(_HERE / "league/step_ms.json")["steps"].items()
+            a: min(t.values())
+            for a, t in load_json(_RESULTS / "league/step_ms.json")["steps"].items()
         }
         for arm in arms:
             arms[arm] |= dict(
@@ -75,22 +72,22 @@ def _settings(stage: str) -> dict[str, Any]:
     return settings | dict(arms=finalists, tune=dict(learning_rate=rules["tune"]["learning_rate"]))
 
 
-def _write_config(path: Path, settings: dict[str, Any]) -> str:
+def write_config(path: Path, settings: dict[str, Any]) -> str:
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text("".join(f"{key} = {value!r}\n" for key, value in settings.items()))
     return str(path)
 
 
-def _run_and_store(config: str, flags: list[str]) -> dict[str, Any]:
+def run_and_store(config: str, flags: list[str]) -> dict[str, Any]:
     """Run a study, and put it in place of the stored one of that name."""
     if any(flag.startswith("--out_dir") for flag in flags):
         raise ValueError("each stage has its own folder in out/, so leave out --out_dir")
     study.main([config, *flags])
     name = Path(config).stem
-    (_HERE / name).mkdir(exist_ok=True)
+    (_RESULTS / name).mkdir(exist_ok=True)
     for file in ("study.json", "study.md"):
-        shutil.copy(Path("out", name, file), _HERE / name)
-    return load_json(_HERE / name / "study.json")
+        shutil.copy(Path("out", name, file), _RESULTS / name)
+    return load_json(_RESULTS / name / "study.json")
 
 
 def main(argv: list[str]) -> None:
@@ -107,9 +104,9 @@ def main(argv: list[str]) -> None:
         if stage == "times":
             _time_steps()
         elif stage == "steps":
-            _run_and_store(_RULES, flags)
+            run_and_store(_RULES, flags)
         else:
-            _run_and_store(_write_config(_OUT / f"league_{stage}.py", _settings(stage)), flags)
+            run_and_store(write_config(_OUT / f"league_{stage}.py", _settings(stage)), flags)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Search for the quickest recipe to 1.88 nats on Tiny Shakespeare, alike for TriPLU and SwiGLU.
 
-    python results/run_race.py   # from the top folder, on an idle machine; flags go to study.py
+    python -m scripts.run_race   # from the top folder, on an idle machine; flags go to study.py
 
 1. Each layer tries every size below, in the sprint's recipe, for as many steps as take the time of
    200 of SwiGLU's at the first. Rate and scale are tuned on seed 0, and seed 1 picks the size.
@@ -9,20 +9,16 @@
 The trials stay in results/race_*. The winners are the `dash` arms of config/shakespeare_char.py.
 """
 
-import sys
 from pathlib import Path
 from typing import Any
 
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
-
 import numpy as np
-import torch
-from run_league import _run_and_store, _write_config
 
 import bench
-from nanopoly.configurator import parse_flags
+from nanopoly.configurator import load_config, parse_flags
 from nanopoly.errors import run_command
 from nanopoly.lab.report import best_arms, best_value
+from scripts.run_league import run_and_store, write_config
 
 _OUT = Path("out/race_stages")
 _LAYERS = "swiglu", "triplu"
@@ -42,11 +38,11 @@ _LADDER = 0.7, 0.8, 0.9, 1, 1.1, 1.2, 1.35, 1.5, 1.75, 2  # times the steps of r
 
 def _config(name: str, **settings: Any) -> str:
     settings = dict(base="config/shakespeare_char.py") | settings
-    return _write_config(_OUT / f"{name}.py", settings)
+    return write_config(_OUT / f"{name}.py", settings)
 
 
 def _run(name: str, flags: list[str], **settings: Any) -> dict[str, Any]:
-    return _run_and_store(_config(name, **settings), flags)
+    return run_and_store(_config(name, **settings), flags)
 
 
 def _equally_long() -> dict[str, dict]:
@@ -56,10 +52,9 @@ def _equally_long() -> dict[str, dict]:
         for layer in _LAYERS
         for size in _SIZES
     }
-    timer = bench._Bench(torch.device("cpu"), "float32", rounds=21, modes=[False])
     path = _config("race_times", arms=arms)
-    jobs = [bench._step_job(path, name, timer, False) for name in arms]
-    seconds = np.median(timer.race(jobs, calls=3)[0], axis=1)
+    configs = [load_config(path, name, dict(device="cpu")) for name in arms]
+    seconds = np.median(bench.step_seconds(configs, rounds=21)[0], axis=1)
     steps = (200 * seconds[0] / seconds).round().astype(int).tolist()
     return {name: arms[name] | dict(max_iters=n) for name, n in zip(arms, steps)}
 

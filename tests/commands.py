@@ -10,6 +10,8 @@ from unittest import mock
 import pytest
 import torch
 
+from nanopoly import prepare
+from nanopoly.configurator import Config
 from nanopoly.errors import run_command
 
 ROOT = Path(__file__).parent.parent
@@ -47,6 +49,10 @@ def python(*args, **options):
     out, err = process.communicate(timeout=600)
     assert process.returncode == 0, err
     return out
+
+
+def load_dataset(dataset, data_dir="data", encoding="utf-8-sig"):
+    return prepare.dataset_for(Config(str(dataset), encoding, str(data_dir)))
 
 
 def weights_in(out_dir, name="ckpt.pt"):

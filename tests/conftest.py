@@ -5,7 +5,7 @@ import torch
 from commands import TINY, run
 from hypothesis import settings
 
-import train
+from nanopoly import train
 
 settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")

@@ -2,8 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-import bench
-from nanopoly import configurator
+from nanopoly import bench, configurator
 
 
 def rows(capsys):
@@ -13,9 +12,9 @@ def rows(capsys):
 
 def test_jobs_take_turns():
     calls, timer = [], bench._Bench(torch.device("cpu"), "auto", 3, [False])
-    times, first = timer.race([lambda: calls.append("a"), lambda: calls.append("b")], calls=2)
-    assert "".join(calls) == "ab" + "aabb" * 4
-    assert times.shape == (2, 3) and len(first) == 2
+    times = timer.race([lambda: calls.append("a"), lambda: calls.append("b")], calls=2)
+    assert "".join(calls) == "aabb" * 5
+    assert times.shape == (2, 3)
 
 
 @pytest.mark.slow
@@ -29,8 +28,10 @@ def test_peak_memory_is_the_most_held_at_once():
     assert bench._peak_bytes(job) == 4 * 6000
 
 
-def test_spread_gives_the_median_and_quantiles():
-    assert bench._spread(np.linspace(1, 2, 11), "x") == "1.50x (1.10-1.90)"
+def test_spread_gives_the_median_and_not_the_mean_and_fewer_digits_as_it_grows():
+    skewed = np.array([9, 1, 1.1, 1.2, 1.3, 1.4, 1.5, 1.6, 1.7, 3, 1.8])
+    spreads = [bench._spread(scale * skewed, "x") for scale in (1, 10, 100)]
+    assert spreads == ["1.50x (1.10-3.00)", "15.0x (11.0-30.0)", "150x (110-300)"]
 
 
 def test_every_named_arm_exists():
@@ -48,7 +49,7 @@ def clock(monkeypatch):
     def tick(module, inputs):
         now[0] += module.weight.numel() / 1e3 if isinstance(module, torch.nn.Linear) else 1e-12
 
-    monkeypatch.setattr(bench._Bench, "now", lambda self: now[0])
+    monkeypatch.setattr(bench, "_now", lambda device: now[0])
     with torch.nn.modules.module.register_module_forward_pre_hook(tick):
         yield
 

@@ -7,9 +7,7 @@ from pathlib import Path
 import pytest
 from commands import ROOT, posix_only, refusal, run
 
-import prepare
-import sample
-import train
+from nanopoly import configurator, prepare, sample, train
 from nanopoly.configurator import load_config, parse_flags, read_config_file
 from nanopoly.errors import warn
 
@@ -103,10 +101,10 @@ def test_bad_flags_are_refused(flag, cause):
         ("bach_size = 3", "did you mean 'batch_size'"),
         ("class Mine: pass\nffn = Mine", "mine.py:MyLayer"),
         ("arms = {'a': 3}", "dict of overrides"),
-        ("max_iters = (", "SyntaxError"),
-        ("ffn = swiglu", "NameError"),
         ("ffn = {'kind': object()}", "plain"),
-        ("max_iters: 3", "a Python file"),
+        ("max_iters: 3\nseed = 2", "must assign its keys"),
+        ("class Settings:\n    max_iters = 3", "must assign its keys"),
+        ("my_setting = 3", "a field of Config, in " + configurator.__file__),
         ("eval_iters = 9\ndecay_lr = True", "block_size); decay_lr (set schedule"),
         ("base = 'my.py'", "its own base"),
         ("base = 'nowhere.py'", "no config file nowhere.py"),
@@ -184,12 +182,6 @@ def test_a_key_with_no_effect_gets_one_warning(idle, cure, warnings, tmp_path, m
     assert line.startswith(f"warning: {idle[0][2:].split('=')[0]} has no effect with")
 
 
-def test_a_config_that_sets_nothing_gets_a_warning(tmp_path, warnings):
-    (tmp_path / "my.py").write_text("class Settings:\n    max_iters = 3")
-    load_config(tmp_path / "my.py")
-    assert "sets no key" in warnings()[0]
-
-
 @pytest.mark.slow
 def test_no_built_in_arm_warns_even_with_every_key_spelt_out(warnings):
     for path in (ROOT / "config").glob("*.py"):
@@ -204,7 +196,7 @@ def test_no_built_in_arm_warns_even_with_every_key_spelt_out(warnings):
 def test_a_closed_pipe_is_not_an_error_message(call):
     reader, writer = os.pipe()
     os.close(reader)
-    code = f"import argparse, configurator; configurator.run_command(lambda argv: {call})"
+    code = f"import argparse; from nanopoly import errors; errors.run_command(lambda argv: {call})"
     env = os.environ | {"PYTHONUNBUFFERED": ""}
     pipes = dict(stdout=writer, stderr=subprocess.PIPE)
     done = subprocess.run([sys.executable, "-c", code], cwd=ROOT, env=env, **pipes)

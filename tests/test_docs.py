@@ -1,9 +1,13 @@
+import argparse
 import doctest
+import importlib
 import re
+import shlex
 import shutil
+from pathlib import Path
 
 import pytest
-from commands import ROOT
+from commands import ROOT, run
 
 from nanopoly.files import load_json
 
@@ -37,3 +41,45 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"(?m)^#+ (.*)", target.read_text(encoding="utf-8"))
             assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
+
+
+# ---- What the manual shows, works ----
+
+TEXT = "\n".join(page.read_text(encoding="utf-8") for page in PAGES).replace("\\\n", " ")
+SHOWN = re.findall(r"(?m)(?:^python |`python |\[`)(\w+)\.py (?!\.\.\.)([^`\n>]+)", TEXT)
+
+
+class Accepted(Exception):
+    pass
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name, words", sorted({pair for pair in SHOWN if not re.search("FILE|NAME", pair[1])})
+)
+def test_a_command_takes_the_words_that_the_manual_shows(name, words, tmp_path, monkeypatch):
+    """Each is stopped where its real work would begin."""
+
+    def accept(*args, **_):
+        raise Accepted
+
+    monkeypatch.chdir(tmp_path)
+    Path("out/quickstart").mkdir(parents=True)
+    Path("squashed.py").write_text("base = 'quickstart.py'")
+    script = importlib.import_module(f"nanopoly.{name}".replace("math_shapes", "lab.math_cli"))
+    if name in ("train", "study"):
+        monkeypatch.setattr(script, "starting_point", accept)
+    else:
+        for method in ("parse_args", "parse_intermixed_args"):
+            real = getattr(argparse.ArgumentParser, method)
+            monkeypatch.setattr(argparse.ArgumentParser, method, lambda *a, f=real: accept(f(*a)))
+    with pytest.raises(SystemExit if "--help" in words else Accepted):
+        run(script, *shlex.split(words, comments=True))
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/layers.md", "docs/mathematics.md"])
+def test_the_examples_run(page):
+    examples = re.findall(r"(?s)```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"))
+    assert examples
+    for example in examples:
+        exec(example, {})

@@ -2,13 +2,12 @@ import json
 from itertools import pairwise, product
 
 import pytest
-from commands import refusal, run
+from commands import load_dataset, refusal, run
+from nanopoly.prepare import dataset_for
 
-import prepare
-from nanopoly import recipes
+from nanopoly import prepare, recipes
 from nanopoly.configurator import Config
 from nanopoly.tokenizer import END_OF_TEXT
-from prepare import dataset_for, load_dataset
 
 STORIES = [f"  Story {n}:\n\nthe café <|endoftext|> {'ends ' * (n % 7)}\n" for n in range(40)]
 

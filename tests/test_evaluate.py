@@ -6,10 +6,10 @@ import torch
 from commands import refusal, run
 from torch import nn
 
-import evaluate
-from evaluate import token_losses
+from nanopoly import evaluate
 from nanopoly.checkpoint import load_checkpoint, load_model
 from nanopoly.errors import warn
+from nanopoly.scoring import token_losses
 
 
 @pytest.fixture

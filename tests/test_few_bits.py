@@ -6,25 +6,30 @@ import sys
 
 import pytest
 import torch
-from commands import ROOT, SMALL_PYRAMID, metrics_in, python, refusal, run, same_weights
+from commands import (
+    ROOT,
+    SMALL_PYRAMID,
+    load_dataset,
+    metrics_in,
+    python,
+    refusal,
+    run,
+    same_weights,
+)
 from torch import nn
 from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-import evaluate
-import probe
-import quantize
-import sample
-import train
-from nanopoly import hardware, integer
-from nanopoly.checkpoint import build_model, load_checkpoint, load_model
+from nanopoly import evaluate, hardware, integer, probe, quantize, sample, train
+from nanopoly.build import build_model
+from nanopoly.checkpoint import load_checkpoint, load_model
 from nanopoly.configurator import Config
+from nanopoly.few_bits import few_bit_weights, with_few_bits
 from nanopoly.files import load_json
 from nanopoly.integer import IntegerGPT
 from nanopoly.optimizers import weights
-from prepare import load_dataset
-from quantize import as_configured, few_bit_weights
+from nanopoly.scoring import score
 
 IDX = torch.randint(11, (4, 16), generator=torch.Generator().manual_seed(0))
 NOISES = ["--value_noise=0.3", "--value_dropout=0.2", "--weight_noise=0.1"]
@@ -36,7 +41,7 @@ def small(ffn="mlp", model="pyramid", **keys):
     sizes = dict(n_layer=2, n_head=2, n_embd=32, ffn=ffn)
     config = Config(model=model, block_size=16, model_args=sizes, **keys)
     model = build_model(config, 11)
-    return model, as_configured(model, config)
+    return model, with_few_bits(model, config)
 
 
 def read_by(module, network):
@@ -149,7 +154,7 @@ def test_a_checkpoint_loads_with_its_rounding_and_without_its_noise(tiny, tmp_pa
         model, tokenizer = load_model(
             saved | {"config": saved["config"] | {"activation_bits": bits}}
         )
-        return evaluate.score(model, val, 16, tokenizer, 8 * 16)["loss"]
+        return score(model, val, 16, tokenizer, 8 * 16)["loss"]
 
     assert loss(2) == metrics_in(tmp_path)[-1]["val_loss"] != loss(0)
 
@@ -257,7 +262,9 @@ def test_a_new_run_sets_the_old_packed_file_aside(tiny, few, tmp_path):
 @pytest.mark.slow
 def test_the_installed_command_packs_and_reports_the_real_size(few, tmp_path):
     shutil.copy(few / "best.pt", tmp_path)
-    out = python("-c", "import launcher; launcher.main()", "quantize", f"--out_dir={tmp_path}")
+    out = python(
+        "-c", "from nanopoly import launcher; launcher.main()", "quantize", f"--out_dir={tmp_path}"
+    )
     assert f"{(tmp_path / 'packed.pt').stat().st_size:,} bytes" in out
 
 

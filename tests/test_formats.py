@@ -3,15 +3,14 @@
 import shutil
 
 import pytest
-from commands import ROOT, metrics_in
+from commands import ROOT, load_dataset, metrics_in
+from nanopoly.train import train
 
-from evaluate import score
 from nanopoly.checkpoint import load_checkpoint, load_model
 from nanopoly.configurator import Config
 from nanopoly.files import load_json
 from nanopoly.lab.report import format_study
-from prepare import load_dataset
-from train import train
+from nanopoly.scoring import score
 
 STORED, SECOND = ROOT / "tests/format1", ROOT / "tests/format2"
 

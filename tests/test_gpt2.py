@@ -7,14 +7,14 @@ from unittest import mock
 import numpy as np
 import pytest
 import tiktoken
-from commands import refusal, run
+from commands import load_dataset, refusal, run
 from hypothesis import given
 from hypothesis import strategies as st
+from nanopoly.prepare import dataset_for
 
-import prepare
+from nanopoly import prepare
 from nanopoly.configurator import Config
 from nanopoly.tokenizer import Tokenizer, load_gpt2
-from prepare import dataset_for, load_dataset
 
 pytestmark = pytest.mark.slow
 BITS = [*"a Z9.<\n\t\xa0\x1cé日🙂", "  ", "\n\n", "'s", "'LL", " the", "पानी", "<|endoftext|>"]
@@ -92,7 +92,7 @@ def test_another_vocabulary_is_refused(tmp_path, content):
 
 def test_documents_end_in_gpt2s_own_token(folder, theirs, tmp_path):
     (tmp_path / "a.txt").write_text("Hello there\n" * 2)
-    keys = dict(data_dir=str(tmp_path), line_documents=True, tokenizer_from=folder)
+    keys = dict(data_dir=str(tmp_path), line_documents=True, tokenizer_from=str(folder))
     data = dataset_for(Config(str(tmp_path / "a.txt"), **keys))
     assert data.splits["val"].tolist() == theirs.encode("Hello there<|endoftext|>")
     assert len(data.tokenizer.tokens) == 50257 and data.tokenizer.end_of_text == 50256
@@ -105,7 +105,7 @@ def test_a_nanogpt_folder_is_used_where_it_lies(folder, ours, tmp_path, ending):
     nanogpt.mkdir()
     for name in ("train.bin", "val.bin"):
         np.array(ids, "<u2").tofile(nanogpt / name)
-    config = Config(str(nanogpt), data_dir=str(tmp_path / "data"), tokenizer_from=folder)
+    config = Config(str(nanogpt), data_dir=str(tmp_path / "data"), tokenizer_from=str(folder))
     data = dataset_for(config)
     assert data.folder == nanogpt and data.splits["train"].tolist() == ids
     assert [data.tokenizer.end_of_text] == (ending or [None])
@@ -113,7 +113,7 @@ def test_a_nanogpt_folder_is_used_where_it_lies(folder, ours, tmp_path, ending):
     as_characters = dataset_for(config, Tokenizer("char", [b"z"]))
     assert as_characters.tokenizer.decode(as_characters.splits["val"]) == "hiHello" * 9
     config.tokenizer_from = ""
-    assert dataset_for(config, ours, check=False).fingerprint == data.fingerprint
+    assert dataset_for(config, ours).fingerprint == data.fingerprint
 
     np.array(ids[::-1], "<u2").tofile(nanogpt / "val.bin")
     assert dataset_for(config, ours).fingerprint != data.fingerprint

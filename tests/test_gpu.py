@@ -6,10 +6,9 @@ import pytest
 import torch
 from commands import SMALL_PYRAMID, refusal, run
 
-import bench
 import model_pyramid
 import model_shapes
-import train
+from nanopoly import bench, train
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
@@ -74,7 +73,7 @@ def test_training_allows_tf32_and_evaluation_does_not(tiny, tmp_path):
     seen = set()
 
     def note(module, inputs):
-        seen.add((torch.is_grad_enabled(), torch.backends.cuda.matmul.allow_tf32))
+        seen.add((torch.is_grad_enabled(), torch.backends.cuda.matmul.fp32_precision == "tf32"))
 
     with torch.nn.modules.module.register_module_forward_pre_hook(note):
         run(train, *tiny, "--device=cuda", "--compile=false", f"--out_dir={tmp_path}")

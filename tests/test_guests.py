@@ -9,15 +9,13 @@ import pytest
 import torch
 from commands import metrics_in, refusal, run, same_weights
 
-import bench
-import evaluate
 import model_triplu
-import probe
-import sample
-import train
-from nanopoly.checkpoint import build_model, load_checkpoint, load_model, run_identity
+from nanopoly import bench, evaluate, probe, sample, train
+from nanopoly.build import build_model
+from nanopoly.causality import refuse_reading_ahead
+from nanopoly.checkpoint import load_checkpoint, load_model
 from nanopoly.configurator import Config, model_file
-from nanopoly.guests import refuse_reading_ahead
+from nanopoly.start import run_identity
 
 LAYERS = """
 import pathlib, random, torch
@@ -254,7 +252,6 @@ def test_an_edit_changes_the_runs_that_use_the_file_and_no_others(kind, monkeypa
         ("mine:Twin", "write mine.py:NAME"),
         ("mine.py:Triplet", "no layer 'Triplet'"),
         ("mine.py:Mixer", "must take n_embd and its options"),
-        ("broken.py:Twin", "ZeroDivisionError"),
         ("odd.py:number", "must give an nn.Module"),
         ("triangle", "model_shapes:Triangle"),
         ("odd.py:narrow", "same shape"),
@@ -264,7 +261,6 @@ def test_an_edit_changes_the_runs_that_use_the_file_and_no_others(kind, monkeypa
     ],
 )
 def test_mistakes_are_named(tiny, ffn, cause):
-    Path("broken.py").write_text("1 / 0")
     Path("odd.py").write_text(
         "import torch\nnumber = abs\nnarrow = lambda n: torch.nn.Linear(n, 3)"
     )

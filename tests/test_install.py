@@ -2,17 +2,19 @@
 
 import re
 import shutil
+import tomllib
 
-import pins
 import pytest
 from commands import ROOT, python
 from packaging.requirements import Requirement
+
+MODULES = [path.stem for path in [*ROOT.glob("*.py"), *ROOT.glob("nanopoly/[a-z]*.py")]]
 
 
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
     source, site = tmp_path_factory.mktemp("source") / "nanopoly", tmp_path_factory.mktemp("site")
-    skipped = shutil.ignore_patterns(".*", "data", "out", "build", "*.egg-info", "results")
+    skipped = shutil.ignore_patterns(".*", "data", "out", "build", "results")
     shutil.copytree(ROOT, source, ignore=skipped)
     offline = ("--no-deps", "--no-build-isolation", "--no-index")
     python("-m", "pip", "install", *offline, "--target", site, source)
@@ -26,14 +28,14 @@ def code_in(page):
 
 @pytest.mark.slow
 def test_every_module_imports_and_trains_beside_the_users_own_files(site, tmp_path):
-    for name in [*pins.MODULES, "lab", "hardware"]:
+    for name in [*MODULES, "lab"]:
         (tmp_path / f"{name}.py").write_text("mine = True")
-    (recipe,) = (code for code in code_in("docs/training.md") if "nanopoly" in code)
+    (recipe,) = (code for code in code_in("docs/training.md") if "from nanopoly" in code)
     script = f"""
 import importlib, sys
 before = list(sys.path)
 import tokenizer as own
-for name in {pins.MODULES}:
+for name in {MODULES}:
     importlib.import_module("nanopoly." + name)
 assert sys.path == before
 exec({recipe.replace("200", "2")!r})
@@ -48,6 +50,9 @@ assert own.mine and train.mine and type(model).__module__ == "nanopoly.model_tri
 def test_add_your_own_ffn(site, tiny, tmp_path):
     for name, code in zip(["mine.py", "squashed.py"], code_in("docs/add_your_own_ffn.md")):
         (tmp_path / name).write_text(code, encoding="utf-8")
+    (tmp_path / "dataset.py").write_text("WIDTHS = 8")  # a name that the package has too
+    with open(tmp_path / "mine.py", "a") as file:
+        file.write("from dataset import WIDTHS")
     there, nanopoly = dict(cwd=tmp_path, env={"PYTHONPATH": str(site)}), site / "bin/nanopoly"
     flags = [flag for flag in tiny if "learning_rate" not in flag]
     short = "--seeds=1", "--jobs=2", "--tune={'learning_rate': [0.02]}"
@@ -72,4 +77,12 @@ def test_torch_is_pinned_only_where_that_release_has_a_wheel(version, platform, 
     machine = dict(python_version=version, platform_version=platform)
     asked = [Requirement(line) for line in lines if line.startswith("torch")]
     asked = [r.specifier for r in asked if not r.marker or r.marker.evaluate(machine)]
-    assert asked and all("2.11" in specifier for specifier in asked) != is_pinned
+    releases = ["2.9.1", "2.10.0", "2.13.0", "2.14.1"]
+    allowed = [release for release in releases if all(release in each for each in asked)]
+    assert allowed == (["2.13.0"] if is_pinned else releases[1:])
+
+
+def test_the_package_and_a_checkout_ask_for_the_same_libraries():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    lines = (ROOT / "requirements.txt").read_text().splitlines()
+    assert project["dependencies"] == [x for x in lines if x[0] != "#" and "==" not in x]

@@ -1,13 +1,13 @@
 import runpy
 
 import pytest
-import run_league
 from commands import ROOT
 from standings import League
 
-from nanopoly.checkpoint import build_model
+from nanopoly.build import build_model
 from nanopoly.configurator import load_config
 from nanopoly.files import save_json
+from scripts import run_league
 
 RULES = runpy.run_path(str(ROOT / "config/league.py"))
 # Heldout losses at three seeds. Validation would rank them the other way round.
@@ -41,7 +41,7 @@ def results(tmp_path, monkeypatch):
     steps = {arm: dict(uncompiled=40, compiled=50) for arm in LOSSES}
     steps["matrix"] = dict(uncompiled=200, compiled=80)
     save_json(tmp_path / "league/step_ms.json", dict(steps=steps))
-    monkeypatch.setattr(run_league, "_HERE", tmp_path)
+    monkeypatch.setattr(run_league, "_RESULTS", tmp_path)
     monkeypatch.chdir(ROOT)
     return tmp_path
 

@@ -8,9 +8,9 @@ import pytest
 import torch
 from commands import ROOT, SMALL_PYRAMID, metrics_in, python, run
 
-import sample
-import train
-from nanopoly.checkpoint import build_model, load_checkpoint
+from nanopoly import sample, train
+from nanopoly.build import build_model
+from nanopoly.checkpoint import load_checkpoint
 from nanopoly.configurator import Config, load_config, model_file, read_config_file
 
 MODELS = ["triplu", "shapes", "pyramid"]

@@ -14,20 +14,19 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from commands import ROOT, python, refusal, run
+from commands import ROOT, load_dataset, python, refusal, run
 from filelock import FileLock
 from hypothesis import given
 from hypothesis import strategies as st
+from nanopoly.prepare import dataset_for
 
-import prepare
-from nanopoly import recipes
+from nanopoly import prepare, recipes
 from nanopoly.checkpoint import load_checkpoint, load_model
 from nanopoly.configurator import Config
 from nanopoly.errors import warn
 from nanopoly.pmi import count_pmi
 from nanopoly.recipes import RECIPES, Download, byte_prefix
 from nanopoly.tokenizer import Tokenizer, train_bpe
-from prepare import dataset_for, load_dataset
 
 
 def prepared(folder, content, *flags):
@@ -231,15 +230,6 @@ def test_a_damaged_file_is_named_with_a_remedy_that_works(text_file, tmp_path, n
     assert str(error.value).endswith(f"delete {folder}")
     shutil.rmtree(folder)
     assert (load_dataset(text_file, tmp_path).folder / "train.bin").exists()
-
-
-def test_without_check_nothing_is_hashed_again(text_file, tmp_path, monkeypatch):
-    config = Config(dataset=str(text_file), data_dir=str(tmp_path))
-    other = Tokenizer("char", [b"z"])
-    checked = dataset_for(config).fingerprint, dataset_for(config, other).fingerprint
-    monkeypatch.setattr(prepare, "_sha256", None)
-    assert load_dataset(text_file, tmp_path, check=False).fingerprint == checked[0]
-    assert dataset_for(config, other, check=False).fingerprint == checked[1]
 
 
 def test_a_repeated_flag_adds_its_files(tmp_path, monkeypatch):

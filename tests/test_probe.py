@@ -3,16 +3,13 @@ import shutil
 
 import pytest
 import torch
-from commands import SMALL_PYRAMID, metrics_in, refusal, run, weights_in
+from commands import SMALL_PYRAMID, load_dataset, metrics_in, refusal, run, weights_in
 
-import prepare
-import probe
-import train
-from evaluate import score
+from nanopoly import prepare, probe, train
 from nanopoly.checkpoint import load_checkpoint, load_model
+from nanopoly.few_bits import round_with_best_clip
 from nanopoly.files import load_json
-from prepare import load_dataset
-from quantize import round_with_best_clip
+from nanopoly.scoring import score
 
 
 @pytest.fixture

@@ -1,10 +1,11 @@
+import sys
+
 import pytest
-import run_league
-import run_race
-from commands import ROOT
+from commands import ROOT, refusal, run
 
 from nanopoly.configurator import load_config
 from nanopoly.files import load_json
+from scripts import run_league, run_race
 
 
 def study_of(losses):
@@ -23,10 +24,10 @@ def test_the_search_stops_at_the_first_length_where_every_seed_arrives(monkeypat
     def losses(steps):
         return [1.8, 1.8, 1.88 if steps >= enough else 1.881 if steps > 70 else None]
 
-    def run(name, flags, arms):
+    def stage(name, flags, arms):
         return study_of({arm: losses(arms[arm]["max_iters"]) for arm in arms})
 
-    monkeypatch.setattr(run_race, "_run", run)
+    monkeypatch.setattr(run_race, "_run", stage)
     recipe = run_race._shortest("triplu", dict(max_iters=100), [])
     assert (recipe and recipe["max_iters"]) == found
 
@@ -45,8 +46,11 @@ def test_the_dash_arms_are_what_the_stored_search_found(layer, arm):
 
 
 @pytest.mark.parametrize("script, words", [(run_race, []), (run_league, ["times"])])
-def test_help_comes_before_any_timing(monkeypatch, capsys, script, words):
-    monkeypatch.delattr(script.bench, "_Bench")
-    with pytest.raises(SystemExit):
-        script.main([*words, "--help"])
-    assert capsys.readouterr().out.startswith(script.__doc__)
+def test_help_comes_before_any_timing(monkeypatch, capsys, tmp_path, script, words):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "config").symlink_to(ROOT / "config")
+    monkeypatch.setattr(script.bench, "step_seconds", lambda *args, **_: sys.exit("timing"))
+    assert refusal(script, *words) == "timing"
+    with pytest.raises(SystemExit) as stop:
+        run(script, *words, "--help")
+    assert stop.value.code == 0 and f"python -m {script.__name__}" in capsys.readouterr().out

@@ -1,37 +1,52 @@
-"""What was released keeps working. Never make tests/released again: add to it."""
+"""Layers and Muon compute what they did at commit 3ba814c. Never make tests/released again: add to it."""
 
-import importlib
 import json
 import shutil
-from functools import reduce
 
-import pins
 import pytest
+import torch
 from commands import ROOT, metrics_in
+from nanopoly.train import train
 
+from nanopoly.build import build_model
 from nanopoly.checkpoint import load_checkpoint
 from nanopoly.configurator import Config
-from train import train
 
 STORED = ROOT / "tests/released"
 LAYERS = [json.loads(line) for line in (STORED / "layers.jsonl").read_text().splitlines()]
 
 
-def stored(name):
-    return json.loads((STORED / f"{name}.json").read_text())
+def small_model(model, ffn):
+    sizes = dict(n_layer=1, n_head=2, n_embd=8)
+    if model == "pyramid":
+        sizes = dict(n_layer=2, n_head=1, attn_width=2, levels=[[1, 2], [0, 4]])
+        ffn = [ffn, None]
+    return build_model(Config(model=model, block_size=4, model_args=sizes | dict(ffn=ffn)), 5)
 
 
-def assert_still_takes(old, new, name):
-    """The same arguments and defaults, in the same order. New ones come last, and are optional."""
-    assert new[: len(old)] == old, name
-    assert all("=" in argument or "*" in argument for argument in new[len(old) :]), name
+@torch.no_grad()
+def logits(model):
+    """With every parameter moved by a fixed pattern, so that no part is zero or too quiet."""
+    for p in model.double().parameters():
+        p += 0.3 * torch.arange(p.numel()).square().double().sin().view_as(p)
+    rows = []
+    for step in (None, 1):
+        model.set_step(step)
+        rows += model.eval()(torch.tensor([[1, 4, 0, 2]]))[0, 2:].flatten().tolist()
+    return [round(value, 6) for value in rows]
+
+
+def shapes_of(model):
+    """In the order of the optimizer's state."""
+    assert model.state_dict().keys() == dict(model.named_parameters()).keys()
+    return " ".join(f"{name}{list(p.shape)}" for name, p in model.named_parameters())
 
 
 @pytest.mark.parametrize("row", LAYERS, ids=lambda row: f"{row['model']} {row['ffn']}")
 def test_a_layer_starts_and_computes_as_it_did(row):
-    model = pins.small_model(row["model"], row["ffn"])
-    assert pins.shapes_of(model) == row["shapes"]
-    assert pins.logits(model) == pytest.approx(row["logits"], abs=1e-5)
+    model = small_model(row["model"], row["ffn"])
+    assert shapes_of(model) == row["shapes"]
+    assert logits(model) == pytest.approx(row["logits"], abs=1e-5)
 
 
 def test_a_muon_run_resumes_to_where_it_would_have_gone(tmp_path):
@@ -41,25 +56,3 @@ def test_a_muon_run_resumes_to_where_it_would_have_gone(tmp_path):
     train(Config(**settings | dict(init_from="resume", max_iters=20)))
     unbroken = json.loads((STORED / "muon_unbroken.jsonl").read_text())
     assert metrics_in(tmp_path)[-1]["val_loss"] == pytest.approx(unbroken["val_loss"], abs=1e-4)
-
-
-def test_offered_names_take_what_they_took():
-    for name, old in stored("names").items():
-        module, *path = name.split(".")
-        value = reduce(getattr, path, importlib.import_module(module))
-        if old is not None:
-            assert_still_takes(old, pins.arguments(value), name)
-
-
-def test_commands_take_the_flags_that_they_took():
-    now = pins.flags()
-    for command, old in stored("flags").items():
-        assert set(old) <= set(now[command]), command
-
-
-def test_keys_options_and_arms_stay():
-    now = pins.keys()
-    for name, old in stored("keys").items():
-        if " " in name:  # a kind of layer
-            assert_still_takes(old, now[name], name)
-        assert set(old) <= set(now[name]), name

@@ -6,13 +6,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 from commands import refusal, run
+from nanopoly.sample import generate_text
 
-import prepare
-import sample
-import train
+from nanopoly import prepare, sample, train
 from nanopoly.checkpoint import load_checkpoint, load_model
 from nanopoly.tokenizer import Tokenizer
-from sample import generate_text
 
 
 @pytest.fixture

@@ -14,10 +14,8 @@ from commands import metrics_in, posix_only, refusal, run, same_weights, start
 from filelock import FileLock
 from matplotlib.figure import Figure
 
-import prepare
-import study
-import train
-from nanopoly.checkpoint import build_model
+from nanopoly import prepare, study, train
+from nanopoly.build import build_model
 from nanopoly.configurator import load_config
 from nanopoly.files import load_json, save_json
 from nanopoly.lab.plots import plot_study

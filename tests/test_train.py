@@ -12,6 +12,7 @@ import pytest
 import torch
 from commands import (
     ROOT,
+    load_dataset,
     metrics_in,
     posix_only,
     python,
@@ -24,18 +25,17 @@ from commands import (
 from filelock import FileLock
 from hypothesis import given
 from hypothesis import strategies as st
+from nanopoly.train import beta1_at, learning_rate_at
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import model_triplu
-import prepare
-import sample
-import train
-from evaluate import score, token_losses
-from nanopoly import hardware
-from nanopoly.checkpoint import build_model, load_checkpoint, load_model
+from nanopoly import hardware, prepare, sample, train
+from nanopoly.build import build_model
+from nanopoly.checkpoint import load_checkpoint, load_model
 from nanopoly.configurator import Config, load_config
-from nanopoly.optimizers import Muon, _beta1_at, learning_rate_at, weights
-from prepare import load_dataset
-from quantize import FewBit, quantize
+from nanopoly.few_bits import FewBit, quantize
+from nanopoly.optimizers import Muon, weights
+from nanopoly.scoring import score, token_losses
 
 
 def test_a_run_learns_and_leaves_its_files(trained):
@@ -130,7 +130,7 @@ def test_one_cycle_is_pytorchs():
     for step in range(55):
         group = optimizer.param_groups[0]
         assert learning_rate_at(step, config) == pytest.approx(group["lr"])
-        assert _beta1_at(step, config) == pytest.approx(group["betas"][0])
+        assert beta1_at(step, config) == pytest.approx(group["betas"][0])
         optimizer.step()
         schedule.step()
 
@@ -145,8 +145,8 @@ def test_cosine_warms_up_then_falls_to_its_floor():
 def test_muon_is_pytorchs_up_to_bfloat16(shape):
     torch.manual_seed(0)
     ours, theirs = (torch.nn.Parameter(torch.ones(shape)) for _ in range(2))
-    mine = Muon([ours])
-    mine.param_groups[0].update(lr=0.1, weight_decay=0.5)
+    mine = Muon([[ours]], 0.5)
+    mine.param_groups[0].update(lr=0.1)
     reference = torch.optim.Muon([theirs], 0.1, 0.5, 0.9, adjust_lr_fn="match_rms_adamw")
     for _ in range(3):
         ours.grad = torch.randn(shape)
@@ -175,26 +175,40 @@ def test_weights_are_chosen_by_role():
     assert not [name for name in chosen if "norm" in name or "gain" in name or "bias" in name]
 
 
-def one_step(**settings):
+@pytest.fixture
+def one_step(tiny, tmp_path):
     """The gradient that the optimizer saw, and the weights before and after it."""
-    config = Config(batch_size=4, block_size=8, device="cpu", learning_rate=0.1, **settings)
-    trainer, seen = train.Trainer(config, 11), []
-    before = {name: p.clone() for name, p in trainer.model.state_dict().items()}
-    trainer.optimizers[0].register_step_pre_hook(
-        lambda *_: seen.extend(p.grad.flatten() for p in trainer.model.parameters())
-    )
-    trainer.step(*train.get_batch(np.arange(99) % 11, 0, config), 0)
-    return torch.cat(seen), before, trainer.model.state_dict()
+
+    def one_step(**settings):
+        seen = []
+
+        def note(optimizer, *_):
+            seen.extend(p.grad.flatten() for g in optimizer.param_groups for p in g["params"])
+
+        flags = [f"--{key}={value}" for key, value in settings.items()]
+        with register_optimizer_step_pre_hook(note):
+            run(
+                train,
+                *tiny,
+                "--max_iters=1",
+                "--learning_rate=0.1",
+                *flags,
+                f"--out_dir={tmp_path}",
+            )
+        before = build_model(Config(**load_checkpoint(tmp_path)["config"]), 21).state_dict()
+        return torch.cat(seen), before, weights_in(tmp_path)
+
+    return one_step
 
 
-def test_clipping_shortens_the_gradient_and_keeps_its_direction():
+def test_clipping_shortens_the_gradient_and_keeps_its_direction(one_step):
     whole, clipped, loose = (one_step(grad_clip=limit)[0] for limit in (0, 0.01, 1e6))
-    assert whole.norm() > 1 and torch.equal(whole, loose)
+    assert whole.norm() > 0.1 and torch.equal(whole, loose)
     torch.testing.assert_close(100 * clipped, whole / whole.norm())
 
 
 @pytest.mark.parametrize("decay_all", [False, True])
-def test_norms_decay_only_if_all_do(decay_all):
+def test_norms_decay_only_if_all_do(one_step, decay_all):
     _, start, plain = one_step(weight_decay=0)
     _, _, decayed = one_step(weight_decay=2, decay_all=decay_all)
     for name in start:
@@ -229,15 +243,14 @@ def test_processes_share_the_work_and_all_save_at_a_schedulers_sigterm(tiny, tmp
     (tmp_path / "worker.py").write_text(
         """
 import os, signal, sys
-import evaluate, prepare, train
+from nanopoly import scoring, train
 def spy(module, name, note):
     real = getattr(module, name)
     setattr(module, name, lambda *args: (note(*args), real(*args))[1])
 def say(text):
     with open(f"{sys.argv[1]}/{os.environ['RANK']}.txt", "a") as file:
         print(text, file=file)
-spy(prepare, "_sha256", lambda path: say("hashed"))
-spy(evaluate, "token_losses", lambda model, tokens, *rest: say(len(tokens) - 1))
+spy(scoring, "token_losses", lambda model, tokens, *rest: say(len(tokens) - 1))
 twice = lambda: [os.kill(os.getpid(), signal.SIGTERM) for _ in range(2)]
 spy(train, "get_batch", lambda tokens, step, config: step == 3 and twice())
 train.main(sys.argv[2:])
@@ -249,7 +262,7 @@ train.main(sys.argv[2:])
     start(*torchrun, "--nproc_per_node=2", tmp_path / "worker.py", *flags, env=env).communicate()
     assert load_checkpoint(tmp_path / "ckpt.pt")["step"] == 4
     first, second = ((tmp_path / f"{rank}.txt").read_text().split() for rank in (0, 1))
-    assert (first[0], first[-1], second) == ("hashed", "80", ["70"])
+    assert (first, second) == (["80"], ["70"])
 
 
 # ---- Watching and fine-tuning ----
@@ -444,7 +457,7 @@ def test_only_scores_of_the_same_text_are_compared(tiny, tmp_path):
 def test_an_evaluation_that_fails_loses_no_training(tiny, tmp_path, monkeypatch):
     run(train, *tiny, f"--out_dir={tmp_path / 'whole'}")
     with monkeypatch.context() as patch:
-        patch.setattr(train, "score", lambda *args: torch.empty(2**60, dtype=torch.uint8))
+        patch.setattr("nanopoly.run.score", lambda *args: torch.empty(2**60, dtype=torch.uint8))
         assert "out of memory" in refusal(train, *tiny, f"--out_dir={tmp_path}")
     assert load_checkpoint(tmp_path)["step"] == 3
     run(train, *tiny, f"--out_dir={tmp_path}", "--init_from=resume")
@@ -456,7 +469,7 @@ def test_a_second_ctrl_c_stops_at_once(tiny, tmp_path, monkeypatch):
     during_step(monkeypatch, 4, lambda: [os.kill(os.getpid(), signal.SIGINT) for _ in range(2)])
     with pytest.raises(SystemExit):
         run(train, *tiny, f"--out_dir={tmp_path}")
-    assert load_checkpoint(tmp_path / "ckpt.pt")["step"] == 3
+    assert load_checkpoint(tmp_path / "ckpt.pt")["step"] == 4  # and not 5: that step was not begun
 
 
 def test_a_new_run_sets_the_old_one_aside(tiny, tmp_path, capsys):

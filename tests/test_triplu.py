@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from model_triplu import FFNS, GPT, GPTConfig
-from nanopoly.checkpoint import build_model
+from nanopoly.build import build_model
 from nanopoly.configurator import Config
 
 

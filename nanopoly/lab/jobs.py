@@ -15,11 +15,12 @@ import torch
 from filelock import FileLock
 
 from nanopoly import TOP, files
-from nanopoly import checkpoint as ckpt
+from nanopoly.checkpoint import load_checkpoint
 from nanopoly.configurator import Config
 from nanopoly.hardware import choose_device
 
-_TRAIN = TOP / "train.py"
+# Installed, it is not run by its path, or our modules would hide the user's own of the same names.
+_TRAIN = [str(TOP / "train.py")] if (TOP / "nanopoly").is_dir() else ["-Pm", "nanopoly.train"]
 _RESULT_KEYS = "identity", "status", "step", "seconds", "best", "history"
 
 
@@ -43,7 +44,7 @@ class Job:
 
     def can_resume(self) -> bool:
         try:
-            saved = ckpt.load_checkpoint(self.folder / "ckpt.pt")
+            saved = load_checkpoint(self.folder / "ckpt.pt")
         except ValueError:  # missing or damaged; train.py sets aside whatever is there
             return False
         return saved["progress"]["identity"] == self.facts["identity"]
@@ -64,7 +65,7 @@ class Job:
         settings = asdict(replace(self.config, init_from=start, device=device, plot=False))
         settings |= settings.pop("model_args")
         flags = [f"--{k}={v if isinstance(v, str) else json.dumps(v)}" for k, v in settings.items()]
-        return [sys.executable, str(_TRAIN), *flags]
+        return [sys.executable, *_TRAIN, *flags]
 
 
 def print_commands(jobs: list[Job]) -> None:

@@ -1,4 +1,4 @@
-"""The figures of a run and of a study."""
+"""The figure of a study."""
 
 import warnings
 from pathlib import Path
@@ -11,26 +11,12 @@ from matplotlib.font_manager import FontProperties
 from matplotlib.textpath import text_to_path
 from matplotlib.ticker import MaxNLocator
 
+from nanopoly import paired
 from nanopoly.lab.report import UNITS, Arm, Run, best_arms, loss_key, verdict
-from paired import mean_and_margin
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart. Past these, the dashes change.
 _COLOURS = ["#222222", "#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9"]
 _DASHES = ["-", "--", ":", "-."]
-
-
-def plot_run(history: list[dict[str, float]], path: Path) -> None:
-    figure = Figure(figsize=(6, 3.8), layout="constrained")
-    axes = figure.subplots()
-    steps = [line["step"] for line in history]
-    for key, label in [
-        ("train_loss", "training, since the last point"),
-        ("val_loss", "validation"),
-    ]:
-        axes.plot(steps, [line[key] for line in history], marker="o", markersize=4, label=label)
-    _tidy(axes, "step", "loss (nats per token)")
-    axes.legend(frameon=False)
-    figure.savefig(path, dpi=150)
 
 
 def plot_study(study: dict[str, Any], path: Path) -> None:
@@ -82,7 +68,8 @@ def _curve(axes: Axes, runs: list[Run], x_key: str, unit: str, style: dict[str, 
         return [(line[x_key], line[loss_key(unit)]) for line in run["history"]]
 
     if whole := [points(run) for run in runs if run["status"] == "finished"]:
-        x, y = np.transpose(whole, (2, 0, 1))  # each (seed, evaluation)
+        shortest = min(map(len, whole))  # a loop may stop early
+        x, y = np.transpose([p[:shortest] for p in whole], (2, 0, 1))  # each (seed, evaluation)
         axes.plot(x.mean(0), y.mean(0), marker="o", markersize=3, linewidth=1.3, **style)
         axes.fill_between(x.mean(0), y.min(0), y.max(0), color=style["color"], alpha=0.15, lw=0)
         axes.vlines(x.mean(0)[-1], y.min(0)[-1], y.max(0)[-1], style["color"], linewidth=1)
@@ -98,7 +85,7 @@ def _difference(
     beside = dict[str, Any](transform=axes.get_yaxis_transform(), clip_on=False)
     axes.plot([-0.1, -0.02], [row, row], linewidth=2, scalex=False, **style, **beside)
     if arm is not baseline and (gaps := arm.differences(baseline, unit)):
-        mean, margin = mean_and_margin(gaps, arm.comparisons)
+        mean, margin = paired.mean_and_margin(gaps, arm.comparisons)
         axes.errorbar(mean, row, xerr=margin, marker="D", ms=5, capsize=3, color=style["color"])
         axes.plot(gaps, [row + 0.18] * len(gaps), "|", markersize=6, color=style["color"])
     axes.text(1.02, row, verdict(arm, baseline, unit), va="center", color="0.35", size=9, **beside)

@@ -18,16 +18,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-import model_pyramid
-from evaluate import score, token_losses
-from nanopoly.checkpoint import Model, load_model
+from nanopoly import model_pyramid, paired
+from nanopoly.build import Model
+from nanopoly.checkpoint import load_model
+from nanopoly.dataset import Dataset
+from nanopoly.few_bits import round_to_grid, round_with_best_clip
 from nanopoly.integer import IntegerGPT
 from nanopoly.lab.tables import plus_minus
 from nanopoly.optimizers import weights
-from paired import grouped_mean_and_margin
-from prepare import Dataset
-from quantize import round_to_grid, round_with_best_clip
-from sample import generate
+from nanopoly.scoring import score, token_losses
 
 _Rows = Iterator[tuple[str, str]]
 _Change = Callable[[Tensor], Tensor]
@@ -129,9 +128,11 @@ def _pmi(subject: Subject, options: Namespace) -> _Rows:
     for name, chosen in slices.items():
         cell = "-"
         if chosen.any():
-            cell = plus_minus(*grouped_mean_and_margin(losses[chosen], windows[chosen]), sign="")
+            cell = plus_minus(
+                *paired.grouped_mean_and_margin(losses[chosen], windows[chosen]), sign=""
+            )
         if chosen.any() and subject is not first:
-            gap = plus_minus(*grouped_mean_and_margin(gaps[chosen], windows[chosen]))
+            gap = plus_minus(*paired.grouped_mean_and_margin(gaps[chosen], windows[chosen]))
             cell += f" ({gap} on the first)"
         yield f"{name}: {chosen.sum():,} tokens", cell
 
@@ -400,8 +401,12 @@ def _arithmetic(subject: Subject, options: Namespace) -> _Rows:
         raise ValueError("its text has no unseen lines such as 12+34=46; train on arithmetic_lite")
 
     def is_right(question: str) -> bool:
-        prompt, wanted = tokenizer.encode("\n" + question).tolist(), answers[question] + "\n"
-        said = tokenizer.decode(generate(subject.model, prompt, len(wanted), temperature=0))
+        ids, said = tokenizer.encode("\n" + question).tolist(), ""
+        wanted, model = answers[question] + "\n", subject.model
+        while len(said) < len(wanted) and wanted.startswith(said):
+            context = torch.tensor([ids[-model.config.block_size :]], device=options.device)
+            ids.append(int(model(context)[0, -1].argmax()))
+            said += tokenizer.decode(ids[-1:]) or "end of text"
         return said.startswith(wanted)
 
     right = {question: is_right(question) for question in answers}

@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 from statistics import mean
 from typing import Any
 
+from nanopoly import paired
 from nanopoly.lab.tables import escape, format_table, plus_minus
-from paired import mean_and_margin, seeds_needed
 
 Run = dict[str, Any]
 UNITS = {"nats": "nats per token", "bpc": "bits per character", "bpb": "bits per byte"}
@@ -72,7 +72,7 @@ def verdict(arm: Arm, baseline: Arm, unit: str) -> str:
         return "baseline"
     if arm.runs[0]["identity"] == baseline.runs[0]["identity"]:
         return "same settings as the baseline"
-    gap, margin = mean_and_margin(arm.differences(baseline, unit), arm.comparisons)
+    gap, margin = paired.mean_and_margin(arm.differences(baseline, unit), arm.comparisons)
     if margin is None:
         return "one seed: noise unknown"
     return "within noise" if abs(gap) <= margin else "better" if gap < 0 else "worse"
@@ -116,7 +116,7 @@ def _unsettled(arms: list[Arm], unit: str) -> list[str]:
         f"{escape(arm.name)} {f'about {n}' if n <= 1000 else 'over 1,000'}"
         for arm in arms
         if verdict(arm, arms[0], unit) == "within noise"
-        for n in [seeds_needed(arm.differences(arms[0], unit), arm.comparisons)]
+        for n in [paired.seeds_needed(arm.differences(arms[0], unit), arm.comparisons)]
     ]
     return [f"Seeds that would settle a gap of that size: {'; '.join(needs)}."] if needs else []
 
@@ -156,7 +156,7 @@ def _loss_row(arm: Arm, baseline: Arm, unit: str) -> dict[str, str]:
         "best": " ".join(best),
         "final": " ".join(final),
         "heldout": "-" if None in heldout else f"{mean(heldout):.4f}",
-        "difference": plus_minus(*mean_and_margin(gaps, arm.comparisons)) if gaps else "-",
+        "difference": plus_minus(*paired.mean_and_margin(gaps, arm.comparisons)) if gaps else "-",
         "wins": "-" if arm is baseline else f"{wins} of {len(arm.runs)}",
         "verdict": verdict(arm, baseline, unit),
     }

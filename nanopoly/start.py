@@ -1,0 +1,118 @@
+"""Where a run starts, and whether it is the same run as one that is stored."""
+
+import hashlib
+import inspect
+import json
+from dataclasses import asdict, dataclass, replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from nanopoly import guests, hardware
+from nanopoly.build import Model
+from nanopoly.checkpoint import load_checkpoint
+from nanopoly.configurator import Config, model_file
+from nanopoly.dataset import Dataset
+from nanopoly.errors import warn
+from nanopoly.tokenizer import Tokenizer
+
+
+@dataclass
+class Start:
+    config: Config  # when fine-tuning, with the shape of the model that it starts from
+    saved: dict[str, Any] | None = None  # the checkpoint to resume or to fine-tune
+    tokenizer: Tokenizer | None = None  # of that checkpoint, if the data must be put in its tokens
+    origin: str = ""  # a hash of the weights that fine-tuning began with
+
+    def identity(self, data: Dataset) -> str:
+        return run_identity(self.config, data.fingerprint + self.origin)
+
+
+def starting_point(config: Config) -> Start:
+    saved, origin, tokenizer = None, "", None
+    if config.init_from == "resume":
+        saved = load_checkpoint(Path(config.out_dir) / "ckpt.pt")
+        if "progress" not in saved:
+            raise ValueError("cannot resume: this ckpt.pt holds weights only, as a best.pt does")
+        origin = saved["progress"].get("origin", "")
+        if saved["tokenizer"]["kind"] != "char":  # BPE, if prepared again, may learn other merges
+            tokenizer = Tokenizer.from_dict(saved["tokenizer"])
+        if config.ffn_file and not origin:  # the layer's file may have moved
+            saved = guests.vouched_for(saved, config.ffn_file)
+    elif config.init_from != "scratch":
+        saved, source = load_checkpoint(config.init_from), Path(config.init_from).resolve()
+        if Path(config.out_dir).resolve() == (source if source.is_dir() else source.parent):
+            raise ValueError(
+                f"fine-tuning would replace {config.init_from}; give another --out_dir"
+            )
+        if "packed" in saved:
+            raise ValueError("fine-tuning needs the precise weights of best.pt, not packed ones")
+        origin = _digest(str([weight.double().sum().item() for weight in saved["model"].values()]))
+    if saved and origin:  # the shape is the source's, and only dropout is the config's
+        old = guests.vouched_for(saved, config.ffn_file)["config"]
+        shape = old["model_args"] | {"dropout": config.model_args.get("dropout", 0.0)}
+        asked = config.model_args | dict(model=config.model, block_size=config.block_size)
+        if lost := [key for key in asked if (old | shape).get(key) != asked[key]]:
+            warn(f"fine-tuning keeps its model's shape, so {', '.join(lost)} will have no effect")
+        config = replace(config, model=old["model"], block_size=old["block_size"], model_args=shape)
+        config.weight_bits = config.weight_bits or old["weight_bits"]
+        config.activation_bits = config.activation_bits or old.get("activation_bits", 0)
+        saved, tokenizer = saved | {"config": old}, Tokenizer.from_dict(saved["tokenizer"])
+    return Start(config, saved, tokenizer, origin)
+
+
+def changes_since(
+    saved: dict[str, Any], config: Config, data: Dataset, model: Model
+) -> dict[str, str]:
+    """What differs from the checkpoint, in words. What a run cannot survive is refused."""
+    if saved["data"]["fingerprint"] != data.fingerprint:
+        raise ValueError(
+            f"cannot resume: the dataset has changed ({config.dataset} does not hold the text or "
+            f"tokens that {saved['config']['dataset']} did); restore it, or train from scratch"
+        )
+    fixed = {"model", "seed", "block_size", "optimizer", "decay_all", "weight_bits"}
+    fixed |= {"activation_bits", *saved["config"]["model_args"]}
+    old = vars(Config()) | saved["config"]  # a key that is newer than the run was at its default
+    before, now = (s["model_args"] | s for s in (old, full_config(config, model)))
+    changes = {
+        key: f"{key} was {before[key]!r} and is now {now[key]!r}"
+        for key in now
+        if before.get(key, now[key]) != now[key] and key not in ("model_args", "init_from")
+    }
+    if refused := [change for key, change in changes.items() if key in fixed]:
+        raise ValueError(f"cannot resume: {'; '.join(refused)}. Repeat the run's own settings")
+    if saved["step"] > config.max_iters:
+        raise ValueError(f"cannot resume: it is at step {saved['step']}; raise --max_iters")
+    if saved["model_hash"] != model_hash(config.model):
+        changes["file"] = f"model_{config.model}.py has been edited since"
+    if saved.get("ffn_hashes", {}) != guests.hashes(config):
+        changes["layer"] = "the layer's file has been edited since"
+    return changes
+
+
+def full_config(config: Config, model: Model) -> dict[str, Any]:
+    """The config as plain data, with the model's defaults written out in case they ever change."""
+    stored = asdict(config)
+    model_args = {key: value for key, value in asdict(model.config).items() if key not in stored}
+    del model_args["vocab_size"]
+    return json.loads(json.dumps(stored | {"model_args": model_args}))
+
+
+def run_identity(config: Config, data_fingerprint: str) -> str:
+    """A hash of what decides a run's outcome: its settings, its data and its layers' code."""
+    idle = "dataset encoding text_field line_documents tokenizer tokenizer_from data_dir out_dir "
+    idle += "init_from ffn_file plot log_interval wandb_log wandb_project wandb_run_name"
+    settings = {key: value for key, value in asdict(config).items() if key not in idle.split()}
+    device = hardware.choose_device().type if config.device == "auto" else config.device
+    settings["device"] = device.partition(":")[0]  # any GPU is as good as another
+    code = model_hash(config.model), guests.hashes(config)
+    return _digest(json.dumps([settings, data_fingerprint, code], sort_keys=True))
+
+
+@cache  # of the file as this process first saw it, which is what it runs
+def model_hash(name: str) -> str:
+    return _digest(Path(inspect.getfile(model_file(name))).read_text(encoding="utf-8"))
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]

@@ -1,0 +1,193 @@
+"""The loop is the user's: an edit takes effect, and a bug shows the user's own line."""
+
+import re
+import shutil
+from pathlib import Path
+from types import ModuleType
+
+import pytest
+from commands import ROOT, metrics_in, python, refusal, run, same_weights, start
+
+from nanopoly import study, train
+from nanopoly.checkpoint import load_checkpoint
+from nanopoly.files import load_json
+
+PAGE = (ROOT / "docs/training.md").read_text(encoding="utf-8")
+NORM, STOP, SCHEDULE, TERM, SETTING = (
+    tuple("".join(x[1:] for x in diff.splitlines(True) if x[0] != left_out) for left_out in "+-")
+    for diff in re.findall(r"(?s)```diff\n(.*?)```", PAGE)
+)
+
+
+@pytest.fixture(autouse=True)
+def here(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def changed(file, old, new):
+    source = (ROOT / file).read_text(encoding="utf-8")
+    assert source.count(old) == 1
+    return source.replace(old, new)
+
+
+def edited(old, new):
+    module = ModuleType("edited")
+    Path("train.py").write_text(source := changed("train.py", old, new), encoding="utf-8")
+    exec(compile(source, "train.py", "exec"), vars(module))
+    return module
+
+
+def with_line(line, before):
+    indent = re.search(rf"(?m)^ *(?={re.escape(before)})", changed("train.py", before, before))[0]
+    return edited(before, f"{line}\n{indent}{before}")
+
+
+def checkout(file, old, new):
+    for name in ("nanopoly", "config"):
+        shutil.copytree(ROOT / name, name, ignore=shutil.ignore_patterns("__pycache__"))
+    for path in ROOT.glob("*.py"):
+        shutil.copy(path, ".")
+    Path(file).write_text(changed(file, old, new), encoding="utf-8")
+
+
+def test_printing_the_norm(tiny, capsys):
+    run(edited(*NORM), *tiny, "--log_interval=1")
+    norms = re.findall(r"gradient norm (\S+)", capsys.readouterr().out)
+    assert len(set(norms)) == 6 and norms[::2] == norms[1::2]
+
+
+def test_stopping_early(tiny, capsys):
+    run(edited(*STOP), *tiny, "--max_iters=99")
+    *before, last = metrics_in("out/run")
+    assert last["val_loss"] < 2.5 <= before[-1]["val_loss"]
+    assert f"stopped early, after {last['step']} of 99" in capsys.readouterr().out
+
+
+def test_another_schedule(tiny, capsys):
+    run(edited(*SCHEDULE), *tiny, "--log_interval=1", "--max_iters=4", "--optimizer=muon")
+    rates = [float(rate) for rate in re.findall(r"rate (\S+)", capsys.readouterr().out)]
+    assert rates == [0.01, 0.0075, 0.005, 0.0025]
+    for optimizer in load_checkpoint("out/run/ckpt.pt")["optimizers"]:
+        assert {group["lr"] for group in optimizer["param_groups"]} == {0.0025}
+
+
+def test_a_term_in_the_loss_trains_and_is_not_reported(tiny):
+    run(edited(*TERM), *tiny, "--max_iters=1", "--out_dir=with")
+    run(train, *tiny, "--max_iters=1", "--out_dir=without")
+    assert not same_weights("with", "without")
+    assert metrics_in("with")[0]["train_loss"] == metrics_in("without")[0]["train_loss"]
+
+
+@pytest.mark.slow
+def test_a_new_setting(tiny):
+    checkout("nanopoly/configurator.py", *SETTING)
+    edited(TERM[0], TERM[1].replace("1e-2", "config.z_loss"))
+    python("train.py", *tiny, "--z_loss=0.01", "--out_dir=flag", cwd=".")
+    run(edited(*TERM), *tiny, "--out_dir=fixed")
+    assert same_weights("flag", "fixed")
+
+
+PLACES = [("model.set_step(", 4), ("norm = torch", 4), ("run.log(", 5), ("run.exit_if_asked(", 5)]
+
+
+@pytest.mark.parametrize("place, steps", PLACES)
+def test_a_break_anywhere_is_an_early_stop(tiny, place, steps):
+    run(with_line("if step == 4: break", place), *tiny, "--out_dir=broken")
+    run(train, *tiny, f"--max_iters={steps}", "--out_dir=short")
+    result = load_json(Path("broken/result.json"))
+    assert (result["status"], result["step"]) == ("finished", steps)
+    assert result["best"]["val_loss"] == metrics_in("short")[-1]["val_loss"]
+    assert same_weights("broken", "short")
+
+
+def test_a_break_before_any_update_scores_the_starting_weights(tiny):
+    run(with_line("break", "model.set_step("), *tiny, "--plot")
+    (line,) = metrics_in("out/run")
+    assert (line["step"], line["train_loss"]) == (0, None) and line["val_loss"] > 2.5
+
+
+@pytest.mark.parametrize("place, steps", [*PLACES, ("optimizer.zero_grad(", 3)])
+def test_a_bug_saves_the_last_finished_step_and_no_half_of_one(tiny, capsys, place, steps):
+    flags = [*tiny, "--optimizer=muon"]
+    with pytest.raises(ValueError, match="too many values"):
+        run(with_line("if step == 4: a, b = 1, 2, 3", place), *flags)
+    assert load_checkpoint("out/run/ckpt.pt")["step"] == steps
+    assert f"at step {steps}" in capsys.readouterr().out
+    assert not Path("out/run/result.json").exists()
+    run(train, *flags, "--init_from=resume")
+    run(train, *flags, "--out_dir=whole")
+    assert same_weights("out/run", "whole")
+
+
+def test_resuming_applies_a_new_weight_decay(tiny):
+    run(train, *tiny)
+    run(train, *tiny, "--init_from=resume", "--max_iters=7", "--weight_decay=0.5")
+    groups = load_checkpoint("out/run/ckpt.pt")["optimizers"][0]["param_groups"]
+    assert [group["weight_decay"] for group in groups] == [0.5, 0]
+
+
+@pytest.mark.slow
+def test_a_study_accepts_runs_that_stop_at_different_steps(tiny):
+    checkout("train.py", NORM[0], NORM[0] + "            if step == 3 * config.seed: break\n")
+    python(
+        "study.py", "quickstart.py", *tiny, "--max_iters=9", "--arms=swiglu", "--seeds=1,2", cwd="."
+    )
+    runs = load_json(Path("out/quickstart/study.json"))["runs"]
+    assert [(run["status"], run["step"]) for run in runs] == [("finished", 4), ("finished", 7)]
+
+
+# ---- Errors ----
+
+LAYER = """
+from torch import nn
+{}
+class Mine(nn.Sequential):
+    def __init__(self, n_embd):
+        super().__init__(nn.Linear(n_embd, n_embd{}))
+    def forward(self, x):
+        {}
+        return super().forward(x)
+"""
+
+
+@pytest.mark.parametrize(
+    "parts, error",
+    [
+        (("1 / 0", "", ""), ZeroDivisionError),
+        (("import no_such_module", "", ""), ImportError),
+        (("", ", bais=False", ""), TypeError),
+        (("", "", "a, b = x.shape"), ValueError),
+        (("", "", "raise ValueError('mine')"), ValueError),
+        (("", "", "open('no such file')"), OSError),
+    ],
+)
+def test_a_bug_in_a_layer_keeps_its_traceback(tiny, parts, error):
+    Path("mine.py").write_text(LAYER.format(*parts))
+    Path("arms.py").write_text("arms = dict(theirs=dict(ffn='mine.py:Mine'))")
+    for command in [(train, "--ffn=mine.py:Mine"), (study, "arms.py")]:
+        with pytest.raises(error) as caught:
+            run(*command, *tiny)
+        assert "mine.py" in [entry.path.name for entry in caught.traceback]
+    assert "'theirs'" in caught.value.__notes__[0]
+
+
+@pytest.mark.parametrize("source, error", [("a, b = 1, 2, 3", ValueError), ("a = (", SyntaxError)])
+def test_a_bug_in_a_config_keeps_its_traceback(source, error):
+    Path("my.py").write_text(source)
+    with pytest.raises(error):
+        run(train, "my.py")
+
+
+@pytest.mark.slow
+def test_a_bug_in_a_model_file_keeps_its_traceback(tiny):
+    checkout("model_triplu.py", "B, T, C = x.shape", "B, T = x.shape")
+    _, err = start("train.py", *tiny, cwd=".").communicate()
+    assert "Traceback" in err and "B, T = x.shape" in err
+
+
+@pytest.mark.slow
+def test_a_bug_midway_through_a_studys_run_shows_its_line_and_its_arm(tiny, capsys):
+    Path("mine.py").write_text(LAYER.format("", "", "if len(x) == 7: a, b = x.shape"))
+    Path("arms.py").write_text("arms = dict(theirs=dict(ffn='mine.py:Mine'))")
+    assert "'theirs'" in refusal(study, "arms.py", *tiny, "--seeds=1", "--batch_size=7")
+    assert 'mine.py", line 8' in capsys.readouterr().err
