@@ -1,4 +1,4 @@
-"""Draw the pictures of layers.md into docs/img:  python lab/draw_layers.py
+"""Draw the pictures of layers.md into docs/img:  python -m scripts.draw_layers
 
 The triangles, squares, hexagons and matrices are not sketches: each asks the real layer which
 weights or inputs one output depends on.
@@ -6,7 +6,6 @@ weights or inputs one output depends on.
 
 import itertools
 import math
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +14,8 @@ import torch
 from matplotlib.colors import ListedColormap
 from torch import Tensor, nn
 
-if not __package__:  # run as a script
-    sys.path.insert(0, str(Path(__file__).parent.parent))
-import model_pyramid  # noqa: E402
-import model_shapes  # noqa: E402
+import model_pyramid
+import model_shapes
 
 _COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7"]
 _GREY = "#d9d9d9"
@@ -138,7 +135,6 @@ def _matrices(name: str, cases: dict[str, dict], m: int = 10, y: int = 4, x: int
 
 
 if __name__ == "__main__":
-    (Path(__file__).parent.parent / "docs/img").mkdir(exist_ok=True)
     _sweeps()
     _solids()
     _hexconv()

@@ -3,11 +3,11 @@
 from pathlib import Path
 from statistics import mean
 
-from evidence import PAGE_NOISE, Study, step_cost
 from matplotlib.figure import Figure
 
 from nanopoly.lab.plots import _COLOURS, _curve, _tidy
 from nanopoly.lab.report import best_arms
+from scripts.evidence import PAGE_NOISE, Study, step_cost
 
 
 def _rates(study: Study) -> Figure:
@@ -95,5 +95,4 @@ def _map(study: Study) -> Figure:
 
 def draw(results: Path, images: Path) -> None:
     for name, figure in [("triplu_rates", _rates), ("pyramid", _pyramid), ("pyramid_map", _map)]:
-        if (results / name).exists():
-            figure(Study(results / name)).savefig(images / f"results_{name}.png", dpi=130)
+        figure(Study(results / name)).savefig(images / f"results_{name}.png", dpi=130)

@@ -16,7 +16,8 @@ from paired import mean_and_margin
 # From weakest to strongest. A claim with several parts gets the verdict of its weakest.
 VERDICTS = FAILS, NOT_RUN, NOISE, HOLDS = "does not hold", "not run", "within noise", "holds"
 PAGE_NOISE = 0.05  # bits per character: the page calls a smaller gap between single runs nothing
-STEP_COSTS = Path(__file__).parent / "pyramid/step_costs.json"
+RESULTS = Path(__file__).parent.parent / "results"
+STEP_COSTS = RESULTS / "pyramid/step_costs.json"
 
 
 class NotRun(Exception):

@@ -3,11 +3,11 @@ import runpy
 import pytest
 import run_league
 from commands import ROOT
-from standings import League
 
 from nanopoly.checkpoint import build_model
 from nanopoly.configurator import load_config
 from nanopoly.files import save_json
+from scripts.standings import League
 
 RULES = runpy.run_path(str(ROOT / "config/league.py"))
 # Heldout losses at three seeds. Validation would rank them the other way round.

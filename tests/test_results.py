@@ -3,16 +3,26 @@ import random
 import re
 
 import pytest
-from claims import TABLES, Claim, _at_equal_time
 from commands import ROOT
-from evidence import FAILS, HOLDS, NOISE, NOT_RUN, Score, Study, level, lower, no_worse, step_cost
-from standings import League
-from write_results import _front_page, _readme, _row
 
 from nanopoly.configurator import read_config_file
 from nanopoly.files import save_json
+from scripts.claims import Claim, _at_equal_time, load_claims
+from scripts.evidence import (
+    FAILS,
+    HOLDS,
+    NOISE,
+    NOT_RUN,
+    Score,
+    Study,
+    level,
+    lower,
+    no_worse,
+    step_cost,
+)
+from scripts.write_results import _filled, _row, pages
 
-CLAIMS = [claim for table in TABLES.values() for claim in table]
+CLAIMS = [claim for table in load_claims().values() for claim in table]
 
 
 def score(*values):
@@ -115,16 +125,15 @@ def test_at_equal_time_only_the_slower_arm_is_cut_short(tmp_path):
 
 
 def test_a_row_has_its_weakest_verdict_and_missing_evidence_is_not_run(tmp_path):
-    def verdict(measure, name="x"):
-        return _row(Claim("", "", name, measure), tmp_path)[3].strip("*")
+    def verdict(*compare, name="x", **fields):
+        return _row(Claim("", "", [name], compare, **fields), tmp_path)[3].strip("*")
 
-    store(tmp_path / "x", a=[1], b=[2], crashed=["failed"])
-    assert verdict(lambda s: [lower(s["a"], s["b"])]) == HOLDS
-    assert verdict(lambda s: [lower(s["a"], s["b"]), lower(s["b"], s["a"])]) == FAILS
-    assert verdict(lambda s: [lower(s["a"], s["b"])], "absent") == NOT_RUN
-    assert verdict(lambda s: [lower(s["a"], s["absent"])]) == NOT_RUN
-    assert verdict(lambda s: [lower(s["a"], s["crashed"])]) == NOT_RUN
-    assert verdict(lambda s: [lower(s["a"], s.probe("trim", "b", "cut"))]) == NOT_RUN
+    store(tmp_path / "x", a=[1], b=[2], wrap=[1], crashed=["failed"])
+    assert verdict("a < b") == verdict("a <= b") == verdict("a = b", tolerance=1.5) == HOLDS
+    assert verdict("a < b", "b < a") == verdict("a = b") == verdict("b <= a") == FAILS
+    assert verdict("a < b", name="absent") == NOT_RUN
+    assert verdict("a < absent") == verdict("a < crashed") == NOT_RUN
+    assert verdict(function="rings_have_no_order") == NOT_RUN  # it needs a probe
 
 
 def test_claims_name_arms_that_their_configs_have():
@@ -142,17 +151,26 @@ def test_claims_name_arms_that_their_configs_have():
             return self.loss(arm)
 
     for claim in CLAIMS:
-        studies = [Configured(name) for name in claim.studies.split()]
+        studies = [Configured(name) for name in claim.studies]
         assert claim.measure(*studies), claim.text
 
 
-def test_the_readme_is_what_the_results_give():
-    page = (ROOT / "results/README.md").read_text(encoding="utf-8")
-    assert len(re.findall(r"(?m)^\| .*\| (\*\*.*\*\*|not run) \|", page)) == len(CLAIMS)
-    assert _readme() == page, "run python results/write_results.py"
+def test_the_pages_are_up_to_date_and_have_a_verdict_for_every_claim():
+    fresh = pages()
+    assert fresh.keys() == {ROOT / "README.md", ROOT / "results/README.md"}
+    for page, text in fresh.items():
+        assert text == page.read_text(encoding="utf-8"), "run python -m scripts.write_results"
+    verdicts = re.findall(
+        r"(?m)^\| .*\| (\*\*.*\*\*|not run) \|", fresh[ROOT / "results/README.md"]
+    )
+    assert len(verdicts) == len(CLAIMS)
 
 
-def test_the_front_pages_table_is_what_the_league_gives():
-    page = (ROOT / "README.md").read_text(encoding="utf-8")
-    assert League(ROOT / "results").headline() in page, "run python results/write_results.py"
-    assert _front_page() == page
+def test_only_what_is_between_a_tables_markers_is_replaced(tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text("Before\n<!-- a -->\nstale\n<!-- /a -->\nAfter\n<!-- b -->\nProse")
+    expected = "Before\n<!-- a -->\n\nnew\n\n<!-- /a -->\nAfter\n<!-- b -->\nProse"
+    assert _filled(page, dict(a="new")) == expected
+    for unmarked in "bc":
+        with pytest.raises(ValueError, match=f"<!-- /{unmarked} -->"):
+            _filled(page, {unmarked: "new"})
