@@ -10,6 +10,7 @@ The questions are from Simon Strandgaard's "Can square matrices be replaced by n
 """
 
 import math
+import runpy
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from fractions import Fraction
@@ -50,7 +51,7 @@ def polygon(vertices: Vertices) -> Polygon:
     if len(corners) < 3:
         raise ValueError("the polygon is degenerate: it needs 3 corners that are not on one line")
     # Convex: every edge has all the corners on the same side. Once round: the area is the hull's.
-    sides = {turn > 0 for a, b in _edges(path) for c in corners if (turn := _turn(a, b, c))}
+    sides = {turn > 0 for a, b in edges(path) for c in corners if (turn := _turn(a, b, c))}
     if len(sides) > 1 or area(path) != area(corners):
         raise ValueError("the polygon is not convex, or its corners are not in order around it")
     return tuple((Fraction(x, scale), Fraction(y, scale)) for x, y in corners)
@@ -72,11 +73,11 @@ def hull(points: Iterable[_Point[_Exact]]) -> tuple[_Point[_Exact], ...]:
 
 def area(corners: Sequence[_Point[_Exact]]) -> Fraction:
     """The shoelace formula. In the unit square, area is density: the share of nonzero entries."""
-    twice = Fraction(sum(a[0] * b[1] - a[1] * b[0] for a, b in _edges(corners)))
+    twice = Fraction(sum(a[0] * b[1] - a[1] * b[0] for a, b in edges(corners)))
     return abs(twice) / 2
 
 
-def _span(corners: Sequence[_Point[_Exact]]) -> _Exact:
+def span(corners: Sequence[_Point[_Exact]]) -> _Exact:
     """The longer side of the bounding box."""
     return max(max(values) - min(values) for values in zip(*corners))
 
@@ -86,16 +87,16 @@ def _turn(a: _Point[_Exact], b: _Point[_Exact], c: _Point[_Exact]) -> _Exact:
     return (b[0] - a[0]) * (c[1] - a[1]) - (b[1] - a[1]) * (c[0] - a[0])
 
 
-def _edges(corners: Sequence[_Point[_Exact]]) -> list[tuple[_Point[_Exact], _Point[_Exact]]]:
+def edges(corners: Sequence[_Point[_Exact]]) -> list[tuple[_Point[_Exact], _Point[_Exact]]]:
     """Each corner with the next one."""
     return [(a, corners[(i + 1) % len(corners)]) for i, a in enumerate(corners)]
 
 
-def _slice(shape: Polygon, axis: int, at: Fraction) -> tuple[Fraction, Fraction]:
+def cross_section(shape: Polygon, axis: int, at: Fraction) -> tuple[Fraction, Fraction]:
     """The least and greatest other coordinate among the shape's points with point[axis] == at."""
     other = 1 - axis
     hits = [corner[other] for corner in shape if corner[axis] == at]
-    for a, b in _edges(shape):
+    for a, b in edges(shape):
         if a[axis] < at < b[axis] or b[axis] < at < a[axis]:
             hits.append(a[other] + (b[other] - a[other]) * (at - a[axis]) / (b[axis] - a[axis]))
     return min(hits), max(hits)
@@ -143,7 +144,7 @@ def matmul_cost(vertices: Vertices) -> Fraction:
     shape = _pattern(vertices)
 
     def pairs(y: Fraction) -> Fraction:
-        (top, bottom), (left, right) = _slice(shape, 1, y), _slice(shape, 0, y)
+        (top, bottom), (left, right) = cross_section(shape, 1, y), cross_section(shape, 0, y)
         return (bottom - top) * (right - left)  # all of column y meets all of row y
 
     # Between corners `pairs` is quadratic, which Simpson's rule integrates exactly.
@@ -163,7 +164,8 @@ def _compose(first: Polygon, second: Polygon) -> Polygon:
     # Each y contributes a box: first's column y times second's row y. Between corners the box's
     # sides move linearly, so the boxes at the corners span all the others.
     levels = _middle_indices(first, second)
-    return hull(p for y in levels for p in product(_slice(first, 1, y), _slice(second, 0, y)))
+    boxes = (product(cross_section(first, 1, y), cross_section(second, 0, y)) for y in levels)
+    return hull(corner for box in boxes for corner in box)
 
 
 def _middle_indices(first: Polygon, second: Polygon) -> list[Fraction]:
@@ -191,16 +193,16 @@ def lattice_polygon(vertices: Vertices) -> tuple[Cell, ...]:
 def lattice_points(vertices: Vertices) -> set[Cell]:
     """The lattice points in the polygon or on its boundary."""
     corners = lattice_polygon(vertices)
-    if _span(corners) > MAX_SPAN:
+    if span(corners) > MAX_SPAN:
         raise ValueError(f"too large to list: the polygon spans over {MAX_SPAN:,} lattice steps")
     shape, xs = polygon(corners), [x for x, _ in corners]
-    rows = ((x, *_slice(shape, 0, Fraction(x))) for x in range(min(xs), max(xs) + 1))
+    rows = ((x, *cross_section(shape, 0, Fraction(x))) for x in range(min(xs), max(xs) + 1))
     return {(x, y) for x, low, high in rows for y in range(math.ceil(low), math.floor(high) + 1)}
 
 
 def boundary_count(vertices: Vertices) -> int:
     """B, the number of lattice points on the boundary. An edge (dx, dy) adds gcd(dx, dy)."""
-    return sum(math.gcd(b[0] - a[0], b[1] - a[1]) for a, b in _edges(lattice_polygon(vertices)))
+    return sum(math.gcd(b[0] - a[0], b[1] - a[1]) for a, b in edges(lattice_polygon(vertices)))
 
 
 def point_count(vertices: Vertices) -> int:
@@ -371,12 +373,5 @@ def _rank(nonzeros: Iterable[tuple[int, int, int]]) -> int:
     return len(pivots)
 
 
-def main() -> None:
-    # Imported here, so that everything above also works as `nanopoly.math_shapes`, or copied alone.
-    from nanopoly.lab.math_cli import run
-
-    run()
-
-
-if __name__ == "__main__":
-    main()
+if __name__ == "__main__":  # nothing above needs the command line, so this file works copied alone
+    runpy.run_module("nanopoly.lab.math_cli", run_name="__main__")

@@ -8,6 +8,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
+from commands import refusal
 from matplotlib.figure import Figure
 
 import math_shapes
@@ -17,10 +18,10 @@ from nanopoly.lab import math_cli
 @pytest.fixture
 def run(capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("lab.math_cli._RANDOM_PATTERNS", 100)
+    monkeypatch.setattr(math_cli, "_RANDOM_PATTERNS", 100)
 
     def output(command):
-        math_cli.run(shlex.split(command))
+        math_cli.main(shlex.split(command))
         return " ".join(capsys.readouterr().out.replace("|", "").split())
 
     return output
@@ -135,14 +136,13 @@ def test_your_mask_is_drawn_under_the_products(run, figures):
         ("ring --search random --k 7", "3 to 5"),
         ("ring --search random --k 99", "3 to 5"),
         ("ring --search random --seconds 0", "from 1 to"),
+        ("ring --search random --tries 0", "from 1 to"),
         ("hex --radius 17", "1 to 16"),
         ("hex --far 1000", "far links"),
         ("square", "invalid choice"),
     ],
 )
-def test_a_mistake_gets_one_line_and_no_table(run, capsys, command, reason):
-    with pytest.raises(SystemExit) as stop:
-        run(command)
-    out, err = capsys.readouterr()
-    assert stop.value.code == 2 and out == ""
-    assert reason in err and err.count("\n") == 1
+def test_a_mistake_gets_one_line_and_no_table(capsys, command, reason):
+    message = refusal(math_cli, *shlex.split(command))
+    assert reason in message and "\n" not in message
+    assert capsys.readouterr() == ("", "")

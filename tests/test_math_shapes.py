@@ -158,7 +158,7 @@ def test_overlapping_boxes_are_stable_whole_or_cut_by_the_diagonal():
 def test_stable_convex_shapes_can_have_more_than_five_corners(corners):
     shape = experiments.stable_polygon(corners)
     assert len(shape) == corners and shapes.is_stable(shape)
-    assert experiments._has_slanted_edge(shape)
+    assert experiments.has_slanted_edge(shape)
     # And with real matrices, drawn by this file's own test of what is inside.
     mask = inside([(int(128 * x), int(128 * y)) for x, y in shape], *np.indices((129, 129)))
     a, b = np.random.default_rng(0).uniform(1, 2, (2, 129, 129)) * mask
@@ -172,7 +172,7 @@ def test_a_block_triangular_staircase_is_stable():
 
 def test_the_random_search_finds_stable_shapes_with_and_without_slanted_edges():
     stable = [shape for shape in experiments.random_patterns(250) if shapes.is_stable(shape)]
-    assert {experiments._has_slanted_edge(shape) for shape in stable} == {False, True}
+    assert {experiments.has_slanted_edge(shape) for shape in stable} == {False, True}
 
 
 @pytest.mark.slow
@@ -198,8 +198,8 @@ def test_kind_and_cost_agree_with_real_matrices():
 
 
 def test_grid_disagreement_is_only_the_rounding_of_edges():
-    assert experiments._grid_disagreement(PATTERNS["|x − y| ≤ 0.15"]) == 0
-    assert 0 < experiments._grid_disagreement([(0, 0.13), (0.91, 0.37), (0.55, 0.97)]) < 0.02
+    assert experiments.grid_disagreement(PATTERNS["|x − y| ≤ 0.15"]) == 0
+    assert 0 < experiments.grid_disagreement([(0, 0.13), (0.91, 0.37), (0.55, 0.97)]) < 0.02
 
 
 def test_causal_masks_stay_causal_and_windows_widen():
@@ -248,7 +248,7 @@ def test_two_different_polygons_can_leave_gaps():
 
 
 def test_minkowski_sums_make_a_hexagon_an_octagon_and_a_decagon():
-    sums = [shapes.minkowski_sum(p, q) for p, q, _ in experiments._MINKOWSKI_PAIRS.values()]
+    sums = [shapes.minkowski_sum(p, q) for p, q, _ in experiments.MINKOWSKI_PAIRS.values()]
     assert [len(corners) for corners in sums] == [6, 8, 10]
 
 
@@ -286,7 +286,7 @@ def test_shapes_that_fit_no_lattice_cost_about_four_percent_more():
 
 @pytest.mark.parametrize("name, sides", [("triangle", 3), ("square", 4), ("hexagon", 6)])
 def test_the_shapes_that_fit_a_lattice_come_out_regular(name, sides):
-    basis = np.array(experiments.LATTICES[experiments._REGULAR_SHAPES[name][2]])
+    basis = np.array(experiments.LATTICES[experiments.REGULAR_SHAPES[name][2]])
     corners = np.array(experiments.regular_shape(name, 250)) @ basis
     lengths = np.linalg.norm(corners - np.roll(corners, 1, axis=0), axis=1)
     assert lengths == pytest.approx([lengths[0]] * sides)

@@ -8,10 +8,8 @@ Every heading says how far to trust what follows:
 """
 
 import argparse
-import io
 import json
 import re
-import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -22,9 +20,9 @@ from typing import NoReturn
 
 import numpy as np
 
-import math_hex as hexes
-import math_shapes as shapes
-from math_shapes import Vertices
+from nanopoly import math_hex as hexes
+from nanopoly import math_shapes as shapes
+from nanopoly.errors import run_command
 from nanopoly.lab import math_experiments as experiments
 from nanopoly.lab import math_search as searches
 from nanopoly.lab.tables import format_table
@@ -53,11 +51,13 @@ def _text(value: object) -> str:
     return f"{value:.4g}" if isinstance(value, float) else str(value)
 
 
-def _corners(shape: Vertices) -> str:
+def _corners(shape: shapes.Vertices) -> str:
     return " ".join(f"{_text(x)},{_text(y)}" for x, y in shape) or "nothing"
 
 
-def print_closure(polygon: Vertices | None = None, seed: int = 0, plot: Path | None = None) -> None:
+def print_closure(
+    polygon: shapes.Vertices | None = None, seed: int = 0, plot: Path | None = None
+) -> None:
     """What matrix products do to the given shape, or to the standard examples."""
     if polygon is None:
         named = {name: shapes.polygon(corners) for name, corners in experiments.PATTERNS.items()}
@@ -79,7 +79,7 @@ def print_closure(polygon: Vertices | None = None, seed: int = 0, plot: Path | N
     ]
     header = "shape | corners | kind | R∘R in R | cost/N³ | density of R, R², ... R⁵ | bounding box"
     _table("proved", "Shapes of nonzeros, with row x and column y", header, rows)
-    worst = max(experiments._grid_disagreement(shape) for shape in named.values())
+    worst = max(experiments.grid_disagreement(shape) for shape in named.values())
     _fact("numerical", f"Boolean 201 × 201 products miss R∘R by at most {worst:.2%} of entries.")
     if polygon is None:
         _closure_facts(seed)
@@ -109,7 +109,7 @@ def _closure_facts(seed: int) -> None:
     sample = set(experiments.random_patterns(_RANDOM_PATTERNS, seed=seed))
     stable = [shape for shape in sample if shapes.is_stable(shape)]
     counts = [Counter(map(len, group)) for group in (sample, stable)]
-    counts.append(Counter(len(shape) for shape in stable if experiments._has_slanted_edge(shape)))
+    counts.append(Counter(len(shape) for shape in stable if experiments.has_slanted_edge(shape)))
     rows = [[n, *(count[n] for count in counts)] for n in sorted(counts[0])]
     title = f"{_RANDOM_PATTERNS:,} random polygons with corners at quarters; {len(sample):,} differ"
     _table("numerical", title, "corners | polygons | stable | stable, with a slanted edge", rows)
@@ -128,21 +128,21 @@ def _closure_facts(seed: int) -> None:
 
 
 def print_pick(
-    polygon: Vertices | None = None,
+    polygon: shapes.Vertices | None = None,
     lattice: str = "square",
     seed: int = 0,
     plot: Path | None = None,
 ) -> None:
     """The cost of convolving two arrays of the given shape, or of the standard examples."""
     if polygon is None:
-        named = {name: experiments.regular_shape(name, 20) for name in experiments._REGULAR_SHAPES}
+        named = {name: experiments.regular_shape(name, 20) for name in experiments.REGULAR_SHAPES}
     else:
         named = {"your polygon": shapes.lattice_polygon(polygon)}
     rows, errors = [], []
     for name, shape in named.items():
         points, cost = shapes.point_count(shape), shapes.product_cost(shape)
         counted: object = "too large"
-        if points <= _MAX_BRUTE_FORCE and shapes._span(shape) <= shapes.MAX_SPAN:
+        if points <= _MAX_BRUTE_FORCE and shapes.span(shape) <= shapes.MAX_SPAN:
             cells = shapes.lattice_points(shape)
             counted = len(shapes.sumset(cells, cells))
             if cost <= experiments.MAX_INTERPOLATION:
@@ -163,13 +163,13 @@ def print_pick(
     if plot:
         from nanopoly.lab import math_draw
 
-        examples = list(experiments._MINKOWSKI_PAIRS.values())
+        examples = list(experiments.MINKOWSKI_PAIRS.values())
         math_draw.pick(examples if polygon is None else [(shape, shape, lattice)], plot)
 
 
 def _pick_facts(seed: int) -> None:
     rows = []
-    for name, (_, _, lattice) in experiments._REGULAR_SHAPES.items():
+    for name, (_, _, lattice) in experiments.REGULAR_SHAPES.items():
         row = [name, lattice]
         for points in (60, 250, 1_000):
             shape = experiments.regular_shape(name, points)
@@ -179,7 +179,7 @@ def _pick_facts(seed: int) -> None:
     header = "shape | lattice | small | medium | large"
     _table("proved", "Multiplications per coefficient (and |P|)", header, rows)
 
-    pairs = experiments._MINKOWSKI_PAIRS.items()
+    pairs = experiments.MINKOWSKI_PAIRS.items()
     sums = [[name, len(shapes.minkowski_sum(p, q))] for name, (p, q, _) in pairs]
     _table("proved", "Minkowski sums", "P + Q | corners", sums)
 
@@ -324,8 +324,7 @@ def print_search(
     plot: Path | None = None,
 ) -> None:
     """Run one search. A numerical one that ends short of an exact fit gets the border probe."""
-    if not 3 <= k <= searches.MAX_SEARCH_RING:
-        raise ValueError(f"a search takes k from 3 to {searches.MAX_SEARCH_RING}, not {k}")
+    searches.check_search(k)
     if rank is None:
         rank = len(shapes.ring_decomposition(k)[0]) - 1 if search == "drop-one" else 2**k - 1
     record: dict[str, object] = dict(search=search, k=k, rank=rank, seed=seed)
@@ -444,7 +443,7 @@ def _picture(text: str) -> Path:
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:  # one line, without the usage text
-        self.exit(2, f"{self.prog}: {message}\n")
+        raise ValueError(message)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -478,7 +477,7 @@ def _parser() -> argparse.ArgumentParser:
         type=_whole(1, 10**9),
         help="the most steps in each stage of the border probe (default 300)",
     )
-    add("--seconds", type=_whole(1, searches.MAX_SECONDS), help="the time limit (default 20)")
+    add("--seconds", type=_whole(1, 86_400), help="the time limit (default 20)")
     add("--save", type=_output, metavar="FILE", help="write the search's record as JSON")
 
     add = command("hex", "Hexagonal convolution, attention masks and blurs.")
@@ -493,25 +492,17 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def run(arguments: Sequence[str] | None = None) -> None:
-    """Run one command. A mistake ends in one line on standard error and a non-zero exit."""
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8")  # a pipe on Windows could not carry ∘ or ≤
-    parser = _parser()
-    options = vars(parser.parse_args(arguments))
-    command = options.pop("command")
+def main(argv: list[str]) -> None:
+    options = vars(_parser().parse_args(argv))
+    command, search = options.pop("command"), options.get("search")
     if command == "ring":
-        search = options.get("search")
         for name in sorted(options.keys() - _SEARCH_OPTIONS[search] - {"k", "search"}):
-            parser.error(
-                f"--{name} " + (f"does not apply to {search}" if search else "needs --search")
-            )
-        command = "search" if search else "ring"
+            fault = f"does not apply to {search}" if search else "needs --search"
+            raise ValueError(f"--{name} {fault}")
     if "lattice" in options and "polygon" not in options:
-        parser.error("--lattice needs --polygon")
-    try:
-        _COMMANDS[command](**options)
-    except (KeyboardInterrupt, BrokenPipeError):  # Ctrl-C, or `| head`: no message is wanted
-        sys.exit(1)
-    except (ValueError, ImportError, OSError) as error:
-        parser.error(str(error))
+        raise ValueError("--lattice needs --polygon")
+    _COMMANDS["search" if search else command](**options)
+
+
+if __name__ == "__main__":
+    run_command(main)

@@ -10,9 +10,8 @@ from matplotlib.collections import PolyCollection
 from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
 
-import math_hex as hexes
-import math_shapes as shapes
-from math_shapes import Cell, Polygon, Vertices
+from nanopoly import math_hex as hexes
+from nanopoly import math_shapes as shapes
 from nanopoly.lab.math_experiments import LATTICES
 
 # From Okabe and Ito's palette, which colour-blind readers can tell apart.
@@ -26,7 +25,7 @@ def _save(figure: Figure, path: Path) -> None:
     print(f"Wrote {path}")
 
 
-def closure(named: Mapping[str, Polygon], path: Path) -> None:
+def closure(named: Mapping[str, shapes.Polygon], path: Path) -> None:
     """A column for each shape, and in it R and three of its powers; one shape gets a row."""
     exponents = (1, 2, 3, 8)
     rows, columns = (1, 4) if len(named) == 1 else (4, len(named))
@@ -49,7 +48,7 @@ def closure(named: Mapping[str, Polygon], path: Path) -> None:
     _save(figure, path)
 
 
-def pick(pairs: Sequence[tuple[Vertices, Vertices, str]], path: Path) -> None:
+def pick(pairs: Sequence[tuple[shapes.Vertices, shapes.Vertices, str]], path: Path) -> None:
     """For each (P, Q, lattice), a row with P, Q and P + Q on one scale."""
     figure = Figure((7.5, 2.3 * len(pairs)), layout="constrained")
     for row, (p, q, lattice) in zip(figure.subplots(len(pairs), 3, squeeze=False), pairs):
@@ -63,14 +62,13 @@ def pick(pairs: Sequence[tuple[Vertices, Vertices, str]], path: Path) -> None:
 
 
 def _lattice_polygon(
-    axes: Axes, corners: Sequence[Cell], largest: Sequence[Cell], lattice: str
+    axes: Axes, corners: Sequence[shapes.Cell], largest: Sequence[shapes.Cell], lattice: str
 ) -> None:
-    corners = tuple(
-        (x - corners[0][0], y - corners[0][1]) for x, y in corners
-    )  # keeps floats exact
+    x0, y0 = corners[0]
+    corners = [(x - x0, y - y0) for x, y in corners]  # near the origin, floats stay exact
     basis = np.array(LATTICES[lattice], float)
     outline = np.array(corners, float) @ basis
-    width, half = shapes._span(largest), 0.58 * np.ptp(np.array(largest) @ basis, axis=0).max()
+    width, half = shapes.span(largest), 0.58 * np.ptp(np.array(largest) @ basis, axis=0).max()
     axes.fill(*outline.T, facecolor=_PALE_BLUE, edgecolor=_BLUE)
     if width <= _MAX_DOTS:
         size = min(16, 3_000 / width**2)
@@ -79,7 +77,7 @@ def _lattice_polygon(
         axes.scatter(x, y, s=size / 2, color="0.75", linewidths=0)
         inside = np.array(sorted(shapes.lattice_points(corners)))
         on_edge = np.zeros(len(inside), dtype=bool)
-        for (ax, ay), (bx, by) in shapes._edges(corners):
+        for (ax, ay), (bx, by) in shapes.edges(corners):
             on_edge |= (inside - (ax, ay)) @ (by - ay, ax - bx) == 0
         colours = np.where(on_edge, _ORANGE, _BLUE).tolist()
         x, y = (inside @ basis).T
@@ -169,7 +167,7 @@ def hexagons(small: int, large: int, masks: Mapping[str, np.ndarray], path: Path
     _save(figure, path)
 
 
-def _tiles(axes: Axes, cells: list[Cell], **style: Any) -> PolyCollection:
+def _tiles(axes: Axes, cells: list[shapes.Cell], **style: Any) -> PolyCollection:
     angles = np.radians(np.arange(30, 390, 60))
     tile = np.stack([np.cos(angles), np.sin(angles)], axis=1) / np.sqrt(3)
     centres = np.array(cells) @ LATTICES["triangular"]

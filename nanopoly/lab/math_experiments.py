@@ -9,34 +9,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from math_shapes import (
-    MAX_CORNERS,
-    Cell,
-    Polygon,
-    Vertices,
-    _edges,
-    compose,
-    hull,
-    lattice_points,
-    minkowski_sum,
-    point_count,
-    polygon,
-    sumset,
-)
+from nanopoly import math_shapes as shapes
 
-MAX_MATRIX = 2_000  # the side of a Boolean matrix
 MAX_INTERPOLATION = 1_000  # points of P + Q
-MAX_SHAPE_POINTS = 10_000
 
 
-def random_polygons(count: int, grid: int, seed: int = 0) -> Iterator[tuple[Cell, ...]]:
+def random_polygons(count: int, grid: int, seed: int = 0) -> Iterator[tuple[shapes.Cell, ...]]:
     """Hulls of 3 to 8 random points with whole coordinates from 0 to `grid`."""
-    if grid < 1:
-        raise ValueError(f"the grid must be at least 1, not {grid}")
     rng = random.Random(seed)
     while count > 0:
         points = [(rng.randint(0, grid), rng.randint(0, grid)) for _ in range(rng.randint(3, 8))]
-        if len(corners := hull(points)) >= 3:
+        if len(corners := shapes.hull(points)) >= 3:
             count -= 1
             yield corners
 
@@ -58,51 +41,44 @@ PATTERNS: dict[str, list[tuple[float, float]]] = {
 }
 
 
-def stable_polygon(corners: int) -> Polygon:
+def stable_polygon(corners: int) -> shapes.Polygon:
     """A stable convex shape with any number of corners.
 
     Row x holds the columns from g(x) to 1, where g(x) = x in the lower half of the matrix and g is
     any convex curve above ½ in the upper half. So every row points only into the lower half, a
     plain triangle, and multiplying by a triangle leaves "from g(x) onwards" as it is.
     """
-    if not 3 <= corners <= MAX_CORNERS:
-        raise ValueError(f"corners must be from 3 to {MAX_CORNERS}, not {corners}")
+    if not 3 <= corners <= shapes.MAX_CORNERS:
+        raise ValueError(f"corners must be from 3 to {shapes.MAX_CORNERS}, not {corners}")
     half = Fraction(1, 2)
     rows = [half * i / (corners - 2) for i in range(corners - 1)]
-    return polygon([*((x, half + 2 * (half - x) ** 2) for x in rows), (1, 1)])
+    return shapes.polygon([*((x, half + 2 * (half - x) ** 2) for x in rows), (1, 1)])
 
 
-def random_patterns(count: int, grid: int = 4, seed: int = 0) -> list[Polygon]:
+def random_patterns(count: int, grid: int = 4, seed: int = 0) -> list[shapes.Polygon]:
     """Random convex shapes in the unit square. Only on a coarse grid are some of them stable."""
-    shapes = random_polygons(count, grid, seed)
-    return [tuple((Fraction(x, grid), Fraction(y, grid)) for x, y in shape) for shape in shapes]
+    drawn = random_polygons(count, grid, seed)
+    return [tuple((Fraction(x, grid), Fraction(y, grid)) for x, y in shape) for shape in drawn]
 
 
-def _has_slanted_edge(shape: Polygon) -> bool:
+def has_slanted_edge(shape: shapes.Polygon) -> bool:
     """Is some edge neither horizontal, nor vertical, nor parallel to the main diagonal?"""
-    steps = [(b[0] - a[0], b[1] - a[1]) for a, b in _edges(shape)]
+    steps = [(b[0] - a[0], b[1] - a[1]) for a, b in shapes.edges(shape)]
     return any(dx and dy and dx != dy for dx, dy in steps)
 
 
-def pattern_matrix(shape: Polygon, size: int) -> np.ndarray:
+def pattern_matrix(shape: shapes.Polygon, size: int) -> np.ndarray:
     """A Boolean matrix whose entry (i, j) says if (i, j) / (size − 1) lies in the shape.
 
     The shape is one that `polygon`, `compose` or `powers` returned.
     """
-    if not 2 <= size <= MAX_MATRIX:
-        raise ValueError(f"the matrix size must be from 2 to {MAX_MATRIX}, not {size}")
     matrix = np.zeros((size, size), dtype=bool)
     if not shape:
         return matrix
-    corners = [(x * (size - 1), y * (size - 1)) for x, y in shape]
-    xs, ys = zip(*corners)
-    for i in range(math.ceil(min(xs)), math.floor(max(xs)) + 1):
-        low, high = min(ys), max(ys)
-        for (ax, ay), (bx, by) in _edges(corners):
-            if ax < bx:  # anticlockwise, so the shape lies above this edge
-                low = max(low, ay + (by - ay) * (i - ax) / (bx - ax))
-            elif ax > bx:
-                high = min(high, ay + (by - ay) * (i - ax) / (bx - ax))
+    corners = tuple((x * (size - 1), y * (size - 1)) for x, y in shape)
+    rows = [x for x, _ in corners]
+    for i in range(math.ceil(min(rows)), math.floor(max(rows)) + 1):
+        low, high = shapes.cross_section(corners, 0, Fraction(i))
         matrix[i, math.ceil(low) : math.floor(high) + 1] = True
     return matrix
 
@@ -112,10 +88,10 @@ def _boolean_product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return a.astype(np.float32) @ b.astype(np.float32) > 0
 
 
-def _grid_disagreement(vertices: Vertices, size: int = 201) -> float:
+def grid_disagreement(vertices: shapes.Vertices, size: int = 201) -> float:
     """The share of entries in which the Boolean product of two real masks differs from R∘R."""
-    shape = polygon(vertices)
-    mask, exact = pattern_matrix(shape, size), pattern_matrix(compose(shape, shape), size)
+    shape = shapes.polygon(vertices)
+    mask, exact = pattern_matrix(shape, size), pattern_matrix(shapes.compose(shape, shape), size)
     return float(np.mean(_boolean_product(mask, mask) != exact))
 
 
@@ -124,8 +100,6 @@ def receptive_fields(tokens: int, window: int, layers: int) -> list[int]:
 
     A token reads itself and the `window` tokens before it.
     """
-    if not 1 <= tokens <= MAX_MATRIX or window < 0:
-        raise ValueError(f"tokens must be from 1 to {MAX_MATRIX}, and the window at least 0")
     lag = np.subtract.outer(np.arange(tokens), np.arange(tokens))
     mask = (lag >= 0) & (lag <= window)
     heard, fields = lag[-1] == 0, []
@@ -143,7 +117,7 @@ def jordan_product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 # ---- Pick
 
 # name: (sides, the angle of one corner in degrees, lattice). The disk is a 360-gon.
-_REGULAR_SHAPES = {
+REGULAR_SHAPES = {
     "triangle": (3, 90, "triangular"),
     "square": (4, 45, "square"),
     "hexagon": (6, 0, "triangular"),
@@ -161,23 +135,20 @@ _DIAMOND = [(1, 0), (0, 1), (-1, 0), (0, -1)]
 _PENTAGON = [(0, 2), (-2, 1), (-1, -2), (1, -2), (2, 1)]
 
 # name: (P, Q, lattice)
-_MINKOWSKI_PAIRS = {
+MINKOWSKI_PAIRS = {
     "triangle + reflected triangle": (_TRIANGLE, [(-x, -y) for x, y in _TRIANGLE], "triangular"),
     "square + diamond": (_SQUARE, _DIAMOND, "square"),
     "pentagon + reflected pentagon": (_PENTAGON, [(-x, -y) for x, y in _PENTAGON], "square"),
 }
 
 
-def regular_shape(name: str, points: int) -> tuple[Cell, ...]:
+def regular_shape(name: str, points: int) -> tuple[shapes.Cell, ...]:
     """Grow a regular shape about a lattice point until it holds about this many lattice points.
 
     Returns the corners of those points' hull, in lattice steps. For a shape that does not fit its
     lattice, the hull has more corners than the name says.
     """
-    if name not in _REGULAR_SHAPES or not 10 <= points <= MAX_SHAPE_POINTS:
-        names = ", ".join(_REGULAR_SHAPES)
-        raise ValueError(f"the shapes are {names}, with 10 to {MAX_SHAPE_POINTS:,} points")
-    sides, corner, lattice = _REGULAR_SHAPES[name]
+    sides, corner, lattice = REGULAR_SHAPES[name]
     reach = math.isqrt(points) + 3
     cells = np.array(list(product(range(-reach, reach + 1), repeat=2)))
     angles = np.radians(corner + (np.arange(sides) + 0.5) * 360 / sides)  # of the edges' normals
@@ -185,19 +156,18 @@ def regular_shape(name: str, points: int) -> tuple[Cell, ...]:
     size = (cells @ LATTICES[lattice] @ [np.cos(angles), np.sin(angles)]).max(axis=1).round(9)
     sizes, arrivals = np.unique(size, return_counts=True)
     best = sizes[np.abs(arrivals.cumsum() - points).argmin()]
-    return hull((x, y) for x, y in cells[size <= best].tolist())
+    return shapes.hull((x, y) for x, y in cells[size <= best].tolist())
 
 
-def gaps(first: Vertices, second: Vertices) -> set[Cell]:
+def gaps(first: shapes.Vertices, second: shapes.Vertices) -> set[shapes.Cell]:
     """The lattice points of P + Q that are no sum of a point of P and a point of Q."""
-    p, q = polygon(first), polygon(second)
-    return lattice_points(minkowski_sum(p, q)) - sumset(lattice_points(p), lattice_points(q))
+    p, q = shapes.polygon(first), shapes.polygon(second)
+    sums = shapes.sumset(shapes.lattice_points(p), shapes.lattice_points(q))
+    return shapes.lattice_points(shapes.minkowski_sum(p, q)) - sums
 
 
 def reeve_gaps(height: int) -> list[tuple[int, ...]]:
     """The same gaps for twice the tetrahedron (0,0,0), (1,0,0), (0,1,0), (1,1,height)."""
-    if not 1 <= height <= 1_000:
-        raise ValueError(f"the height must be from 1 to 1,000, not {height}")
 
     def points(scale: int) -> set[tuple[int, ...]]:
         box = product(range(scale + 1), range(scale + 1), range(scale * height + 1))
@@ -230,7 +200,7 @@ def regular_lattice_polygons() -> list[int]:
 class Interpolation(NamedTuple):
     """A convolution with one multiplication for each output: see `interpolation`."""
 
-    outputs: list[Cell]
+    outputs: list[shapes.Cell]
     evaluate_a: np.ndarray  # (outputs, |P|)
     evaluate_b: np.ndarray  # (outputs, |Q|)
     evaluate_product: np.ndarray  # (outputs, outputs)
@@ -248,19 +218,19 @@ class Interpolation(NamedTuple):
 
 
 def interpolation(
-    first: Vertices, second: Vertices, *, unit_circle: bool = False, seed: int = 0
+    first: shapes.Vertices, second: shapes.Vertices, *, unit_circle: bool = False, seed: int = 0
 ) -> Interpolation:
     """Read two real arrays as polynomials in x and y; evaluate, multiply, and interpolate.
 
     The points are random in [−1, 1]², or with `unit_circle` complex and of modulus 1, as an FFT's
     are. Those are far better conditioned, but make every multiplication a complex one.
     """
-    shapes = polygon(first), polygon(second)
-    if point_count(minkowski_sum(*shapes)) > MAX_INTERPOLATION:
+    pair = shapes.polygon(first), shapes.polygon(second)
+    if shapes.point_count(shapes.minkowski_sum(*pair)) > MAX_INTERPOLATION:
         raise ValueError(f"too large to interpolate: over {MAX_INTERPOLATION:,} outputs")
     # Exponents count from each shape's lowest row and column, so position does not matter.
-    p, q = (np.array(sorted(lattice_points(shape))) for shape in shapes)
-    outputs = sorted(sumset(p.tolist(), q.tolist()))
+    p, q = (np.array(sorted(shapes.lattice_points(shape))) for shape in pair)
+    outputs = sorted(shapes.sumset(p.tolist(), q.tolist()))
     nodes = np.random.default_rng(seed).uniform(-1, 1, (len(outputs), 1, 2))
     points = np.exp(1j * np.pi * nodes) if unit_circle else nodes
 
@@ -271,12 +241,12 @@ def interpolation(
 
 
 def interpolation_error(
-    vertices: Vertices, *, unit_circle: bool = False, seed: int = 0
+    vertices: shapes.Vertices, *, unit_circle: bool = False, seed: int = 0
 ) -> tuple[float, float]:
     """The condition number for P times P, and the largest error on coefficients from −1 to 1."""
-    shape = polygon(vertices)
+    shape = shapes.polygon(vertices)
     method = interpolation(shape, shape, unit_circle=unit_circle, seed=seed)
-    cells = sorted(lattice_points(shape))
+    cells = sorted(shapes.lattice_points(shape))
     a, b = np.random.default_rng(seed + 1).uniform(-1, 1, (2, len(cells)))
     direct = dict.fromkeys(method.outputs, 0.0)
     for (p, a_p), (q, b_q) in product(zip(cells, a), zip(cells, b)):

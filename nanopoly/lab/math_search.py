@@ -17,10 +17,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from math_shapes import ring_decomposition, ring_tensor
+from nanopoly import math_shapes as shapes
 
 MAX_SEARCH_RING = 5  # the heptagon's Jacobian has 16,384 × 3,528 entries: seconds for every step
-MAX_SECONDS = 86_400
 EXACT = 1e-20  # a squared error below this is rounding noise
 
 # Penalties on the squared norm, relaxed in turn. Starting above 1e-3 hides the pentagon's best
@@ -66,7 +65,7 @@ class _Problem:
         # The unknown that corner i of term r contributes to equation e: (k, equations, rank).
         self.reads = np.stack([self.slots[i].T[entries[:, i]] for i in range(k)])
         self.weight = np.sqrt(copies)
-        self.target = ring_tensor(k)[tuple(entries.T)]
+        self.target = shapes.ring_tensor(k)[tuple(entries.T)]
 
     def residual(self, unknowns: np.ndarray) -> np.ndarray:
         return self.weight * (unknowns[self.reads].prod(axis=0).sum(axis=1) - self.target)
@@ -137,9 +136,7 @@ def _restarts(
     problem: _Problem, start: Callable[[int], np.ndarray], tries: int, seconds: float
 ) -> list[Fit]:
     """Settle from start(0), start(1), ... until a fit is exact; return the fits, best first."""
-    if tries < 1:
-        raise ValueError(f"tries must be at least 1, not {tries}")
-    deadline = _deadline(seconds)
+    deadline = time.monotonic() + seconds
     fits: list[Fit] = []
     for attempt in range(tries):
         fits.append(_settle(problem, start(attempt), deadline))
@@ -148,13 +145,7 @@ def _restarts(
     return sorted(fits, key=lambda fit: fit.error)
 
 
-def _deadline(seconds: float) -> float:
-    if not 0 < seconds <= MAX_SECONDS:
-        raise ValueError(f"seconds must be above 0 and at most {MAX_SECONDS}, not {seconds}")
-    return time.monotonic() + seconds
-
-
-def _check(k: int, rank: int = 1, orbits: int | None = None) -> None:
+def check_search(k: int, rank: int = 1, orbits: int | None = None) -> None:
     if not 3 <= k <= MAX_SEARCH_RING:
         raise ValueError(f"the searches take rings of 3 to {MAX_SEARCH_RING} matrices, not {k}")
     if not 1 <= rank <= 2**k:
@@ -179,15 +170,15 @@ def random_restarts(
     Giving `orbits` makes this the rotation-symmetric search, with k times fewer unknowns.
     Strassen's 7 terms are 2 orbits of 3 and 1 fixed term; the pentagon's lead is 5 of 5 and 5.
     """
-    _check(k, rank, orbits)
+    check_search(k, rank, orbits)
     problem, rng = _Problem(k, rank, orbits), np.random.default_rng(seed)
     return _restarts(problem, lambda _: rng.normal(0, 0.4, len(problem.uses)), tries, seconds)
 
 
 def drop_one_restarts(k: int, *, tries: int = 100, seconds: float = 10, seed: int = 0) -> list[Fit]:
     """Remove one term from the best known decomposition, and let the others try to cover for it."""
-    _check(k)
-    known, rng = np.array(ring_decomposition(k)), np.random.default_rng(seed)
+    check_search(k)
+    known, rng = np.array(shapes.ring_decomposition(k)), np.random.default_rng(seed)
     rank = known.shape[1]
     order = rng.permutation(rank)
 
@@ -207,15 +198,13 @@ def border_probe(
     minimum both stand still. Pass the `orbits` that the fit was found with to keep its symmetry.
     """
     k, rank, _ = fit.factors.shape
-    _check(k, rank, orbits)
-    if steps < 1:
-        raise ValueError(f"steps must be at least 1, not {steps}")
+    check_search(k, rank, orbits)
     problem = _Problem(k, rank, orbits)
     unknowns = np.zeros(len(problem.uses))
     unknowns[problem.slots] = fit.factors
     if not np.array_equal(unknowns[problem.slots], fit.factors):
         raise ValueError(f"this fit does not consist of {orbits} orbits and fixed terms")
-    deadline, path = _deadline(seconds), [fit]
+    deadline, path = time.monotonic() + seconds, [fit]
     for penalty in _PROBE:
         # The valley towards a border decomposition is so narrow that tiny gains must count.
         unknowns = _descend(problem, unknowns, penalty, steps, deadline, least_gain=1e-12)
@@ -232,13 +221,13 @@ def sat_search(
 
     Returns ("found", the factors), ("refuted", None) or ("timed out", None).
     """
-    _check(k, rank)
-    deadline = _deadline(seconds)
+    check_search(k, rank)
+    deadline = time.monotonic() + seconds
     try:
         import pysolvers
         from pysat.solvers import Solver
     except ImportError:
-        raise ImportError("the SAT search needs python-sat: pip install python-sat") from None
+        raise ValueError("the SAT search needs python-sat; pip install python-sat") from None
     bits = np.arange(1, k * rank * 4 + 1).reshape(k, rank, 4)  # a variable for each coefficient
     fresh = count(bits.size + 1)
     clauses = [*_ring_clauses(bits, fresh), *_order_clauses(bits, fresh)]
@@ -272,7 +261,7 @@ def _ring_clauses(bits: np.ndarray, fresh: Iterator[int]) -> list[list[int]]:
         clauses.extend([[-out, a, b], [-out, -a, -b], [out, -a, b], [out, a, -b]])
         return out
 
-    for entry, wanted in np.ndenumerate(ring_tensor(k)):
+    for entry, wanted in np.ndenumerate(shapes.ring_tensor(k)):
         terms = bits[range(k), :, entry].T.tolist()  # (rank, k)
         parity = reduce(differ, [reduce(both, term) for term in terms])
         clauses.append([parity if wanted else -parity])
