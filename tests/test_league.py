@@ -2,12 +2,12 @@ import runpy
 
 import pytest
 from commands import ROOT
-from standings import League
 
 from nanopoly.build import build_model
 from nanopoly.configurator import load_config
 from nanopoly.files import save_json
 from scripts import run_league
+from scripts.standings import League
 
 RULES = runpy.run_path(str(ROOT / "config/league.py"))
 # Heldout losses at three seeds. Validation would rank them the other way round.
