@@ -175,9 +175,7 @@ class Queens(Matrix):
         _one_of("sides", sides, (1, 2))
         pool = _queens_pool(_whole("a queens mask's side", side, least=4))
         if placement is not None:
-            if _whole("placement", placement, least=0) >= len(pool):
-                raise ValueError(f"placement must be below {len(pool)}, the size of this pool")
-            pool = [pool[placement]]
+            pool = [pool[_whole("placement", placement, least=0, most=len(pool) - 1)]]
         self.states = _States(torch.tensor(pool, device="cpu"), "random_per_block")
         self.sides, self.multiplications = sides, side**2 if sides == 1 else side
 
@@ -274,7 +272,7 @@ class Triangle(nn.Module):
             own = {"open": n * (n + 1) // 2, "wrap": n * n, "window": 15 * n * n // 16}
             return 4 * n_embd * heads * n + own[layout]
 
-        self.heads, self.profile, self.n_states = _heads(heads, n_embd), profile, len(table)
+        self.heads, self.n_states = _whole("heads", heads, most=4 * n_embd), len(table)
         self.side = n = _side(side, n_embd, weights, most=2048)
         self.cells, self.masks = _triangle(n, layout)
         self.proj_in = nn.Linear(n_embd, heads * n, bias=False)
@@ -283,10 +281,8 @@ class Triangle(nn.Module):
         self.states = _States(table, order, resting=table.new_ones(3))
         self.proj_out = nn.Linear(heads * 3 * n, n_embd, bias=False)
         fan_in = self.cells[self.masks[0], 0].bincount().repeat(3)  # products that a line collects
-        self.fan_in, self.loudness = (
-            fan_in.repeat(heads),
-            _Table(_PROFILES[profile](fan_in.double())),
-        )
+        self.fan_in = fan_in.repeat(heads)
+        self.loudness = _Table(_PROFILES[profile](fan_in.double()))
         self.multiplications = 2 * heads * int(self.masks.sum())
         self.reset_parameters()
 
@@ -352,7 +348,7 @@ class Square(nn.Module):
     ) -> None:
         super().__init__()
         _one_of("product", product, ("triple", "pairs"))
-        self.heads, self.product = _heads(heads, n_embd), product
+        self.heads, self.product = _whole("heads", heads, most=4 * n_embd), product
         n = _side(side, n_embd, lambda n: 5 * n_embd * heads * n + n * n, most=1023)
         if side is not None and side % 2 == 0:
             raise ValueError(f"a square's side must be odd, not {side}")
@@ -423,19 +419,17 @@ class Hex(nn.Module):
         cells = _hexagon(radius)
         channels = n_embd // len(cells)
         hidden = _whole("multiplier", multiplier) * channels
-        self.radius, self.normalize, self.start = radius, normalize, start
-        self.bias_first = bias == "before"
+        self.normalize, self.start, self.bias_first = normalize, start, bias == "before"
         steps = [(0, 0), (1, 0), (0, 1), (-1, 1), (-1, 0), (0, -1), (1, -1)]
         self.near = _numbers(cells, [[(q + a, r + b) for a, b in steps] for q, r in cells])
         self.neighbours = _cell_reader(self.near, len(cells))
         self.proj_in = _CellLinear(len(cells), 7 * channels, 2 * hidden, shared)
-        self.bias = nn.Parameter(
-            torch.empty(len(cells), 2 * hidden if self.bias_first else channels)
-        )
+        biases = 2 * hidden if self.bias_first else channels
+        self.bias = nn.Parameter(torch.empty(len(cells), biases))
         self.proj_out = _CellLinear(len(cells), hidden, channels, shared)
         rings = torch.tensor([max(abs(q), abs(r), abs(q + r)) for q, r in cells], device="cpu")
-        self.rings, self.present = rings.repeat_interleave(hidden), (self.near < len(cells)).sum(1)
-        self.loudness = _Table((7 / self.present[:, None].double()) ** (0.5 if normalize else 0))
+        self.rings, present = rings.repeat_interleave(hidden), (self.near < len(cells)).sum(1)
+        self.loudness = _Table((7 / present[:, None].double()) ** (0.5 if normalize else 0))
         repeats = (len(cells) - 1) * 15 * channels * hidden if shared else 0  # of A and C
         self.multiplications = len(cells) * hidden + repeats
         self.reset_parameters()
@@ -541,11 +535,8 @@ class _States(nn.Module):
 
     def __init__(self, table: Tensor, order: str = "cycle", resting: Tensor | None = None) -> None:
         super().__init__()
-        self.table, self.order, self.resting = (
-            table,
-            order,
-            table[0] if resting is None else resting,
-        )
+        self.table, self.order = table, order
+        self.resting = table[0] if resting is None else resting
         self.row = _Table(self.resting.clone())
         self.set_step(None)
 
@@ -598,7 +589,8 @@ class GPTConfig:
     def __post_init__(self) -> None:
         for name in ("vocab_size", "block_size", "n_layer", "n_head"):
             _whole(name, getattr(self, name))
-        _fraction("dropout", self.dropout)
+        if type(self.dropout) not in (int, float) or not 0 <= self.dropout <= 1:
+            raise ValueError(f"dropout must be a number from 0 to 1, not {self.dropout!r}")
         if self.n_embd is not None and self.levels is not None:
             raise ValueError("give n_embd for a flat model or levels for a pyramid, not both")
         if len(_levels(self)) > self.n_layer:
@@ -635,9 +627,8 @@ class _Block(nn.Module):
         self.ffn, rezero = _build_ffn(spec, level)
         self.ffn_norm = nn.Identity() if self.ffn is None else nn.LayerNorm(_width(level))
         gains = (_width(level),) if rezero == "channel" else ()
-        self.gain = nn.Parameter(torch.empty(gains)) if rezero else None
+        self.gain = nn.Parameter(torch.zeros(gains)) if rezero else None
         self.drop = nn.Dropout(config.dropout)
-        self.reset_parameters()
 
     def reset_parameters(self) -> None:
         if self.gain is not None:  # ReZero (Bachlechner et al. 2020): the layer starts switched off
@@ -674,10 +665,9 @@ class _Bottleneck(nn.Module):
         self.corners = _numbers(cells, [[(q, r), (q + 1, r), (q, r + 1)] for q, r in bases])
         self.triangles = _cell_reader(self.corners, len(cells))
         self.merge = _CellLinear(len(bases), 3 * self.channels, coarse[1], shared=True)
-        self.bias = nn.Parameter(torch.empty(len(bases), coarse[1]))
+        self.bias = nn.Parameter(torch.zeros(len(bases), coarse[1]))
         self.norm = nn.LayerNorm(_width(coarse))
         self.multiplications = (len(bases) - 1) * self.merge.weight.numel()  # merge's repeats
-        self.reset_parameters()
 
     def reset_parameters(self) -> None:
         nn.init.zeros_(self.bias)
@@ -749,12 +739,17 @@ def _build_ffn(spec: Any, level: tuple[int, int]) -> tuple[nn.Module | None, boo
     options = dict(spec) if isinstance(spec, dict) else {"kind": spec}
     kind, rezero = options.pop("kind", None), options.pop("rezero", False)
     _one_of("rezero", rezero, (False, True, "channel"))
-    make = kind if callable(kind) else _known_kind(kind, options)
+    if not callable(kind):
+        _one_of("the ffn's kind", kind, FFNS)
+        known = [*inspect.signature(FFNS[kind]).parameters, "rezero"][1:]
+        for name in options:
+            _one_of(f"an option of {kind}", name, known)
     if kind == "hex" and level[0] > 0:
         options.setdefault("radius", level[0])
     sized_as = "matrix" if kind in ("staircase", "queens", "local") else kind
     if (size := _LEVELS.get(level, {}).get(sized_as)) and options.get("heads", 1) == 1:
         options.setdefault("multiplier" if kind == "hex" else "side", size)
+    make = kind if callable(kind) else FFNS[kind]
     return make(_width(level), **options), rezero
 
 
@@ -1039,10 +1034,8 @@ class _Banded(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None]:
         h, folded, factors = ctx.saved_tensors
-        h, g = (
-            h.T.contiguous(),
-            grad.T.contiguous().view(folded.size(2), -1, len(h)).transpose(0, 1),
-        )
+        g = grad.T.contiguous().view(folded.size(2), -1, len(h)).transpose(0, 1)
+        h = h.T.contiguous()
         d_h, d_folded = grad.new_zeros(h.shape), grad.new_zeros(folded.shape)
         for a, b, n in ctx.bands:
             indices = factors[a:b, :n].unbind(2)
@@ -1174,19 +1167,11 @@ def _side(side: int | None, n_embd: int, weights: Callable[[int], int], most: in
     """Check a side, or take the largest that has a 4x MLP's weights, or 0.5% more."""
     if side is None:
         side = next(n for n in itertools.count(1) if weights(n + 1) > 1.005 * 8 * n_embd**2)
-    if _whole("side", side) > most:
-        raise ValueError(f"side must be at most {most}, not {side}; give a smaller one")
-    return side
+    return _whole("side", side, most=most)
 
 
 def _matrix_side(side: int | None, n_embd: int, most: int = 256) -> int:
     return _side(side, n_embd, lambda m: 2 * n_embd * m * m, most)
-
-
-def _heads(heads: int, n_embd: int) -> int:
-    if _whole("heads", heads) > 4 * n_embd:
-        raise ValueError(f"heads must be at most 4 * n_embd = {4 * n_embd}, not {heads}")
-    return heads
 
 
 def _rows(name: str, value: Any, form: str, types: tuple = (int,)) -> Tensor:
@@ -1202,24 +1187,12 @@ def _rows(name: str, value: Any, form: str, types: tuple = (int,)) -> Tensor:
     raise ValueError(f"{name} must be a list of one or more {form}, not {value!r}")
 
 
-def _known_kind(kind: Any, options: dict[str, Any]) -> Callable[..., nn.Module]:
-    _one_of("the ffn's kind", kind, FFNS)
-    known = [*inspect.signature(FFNS[kind]).parameters, "rezero"][1:]
-    for name in options:
-        _one_of(f"an option of {kind}", name, known)
-    return FFNS[kind]
-
-
-def _whole(name: str, value: Any, least: int = 1) -> int:
+def _whole(name: str, value: Any, least: int = 1, most: float = math.inf) -> int:
     if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < least:
         raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}")
+    if int(value) > most:
+        raise ValueError(f"{name} must be at most {most}, not {value}; give a smaller number")
     return int(value)
-
-
-def _fraction(name: str, value: Any) -> float:
-    if type(value) not in (int, float) or not 0 <= value <= 1:
-        raise ValueError(f"{name} must be a number from 0 to 1, not {value!r}")
-    return value
 
 
 def _one_of(name: str, value: Any, choices: Collection) -> None:

@@ -77,10 +77,8 @@ class Triangle(nn.Module):
         self.sweep = _Polynomial(_simplex_terms, n, 3, wrap, sweeps)
         self.proj_out = nn.Linear(heads * sweeps * n, n_embd, bias=False)
         fan_in = self.cells[:, 0].bincount().repeat(sweeps)  # the products that each line collects
-        self.fan_in, self.loudness = (
-            fan_in.repeat(heads),
-            _Table(_PROFILES[profile](fan_in.double())),
-        )
+        self.fan_in = fan_in.repeat(heads)
+        self.loudness = _Table(_PROFILES[profile](fan_in.double()))
         self.multiplications = 2 * heads * sweeps * len(self.cells)
         self.reset_parameters()
 
@@ -215,15 +213,13 @@ class HexConv(nn.Module):
         lands = (place[:, None] + place[None, :]) % self.length
         return _sum_by(lands.flatten(), products.flatten(-2), self.length)[..., self.places_out(h)]
 
-    def convolve(self, h: Tensor) -> Tensor:
-        """The same, fast: on the circle it is a cyclic convolution, which an FFT does."""
-        if _needs_formula(h):
-            return self.formula(h)
-        a, b = _wide(h).chunk(2, dim=-1)
-        return _Convolve.apply(a, b, self.places_in(h), self.places_out(h), self.length).to(h.dtype)
-
     def forward(self, x: Tensor) -> Tensor:
-        y = self.convolve(self.proj_in(x))
+        h = self.proj_in(x)
+        if _needs_formula(h):
+            y = self.formula(h)
+        else:  # the same, fast: on the circle it is a cyclic convolution, which an FFT does
+            a, b = _wide(h).chunk(2, dim=-1)
+            y = _Convolve.apply(a, b, self.places_in(h), self.places_out(h), self.length).type_as(h)
         if self.fan_in_power:
             y = y * self.collected(y).to(y.dtype) ** -self.fan_in_power
         if self.training and self.ring_dropout:
@@ -248,9 +244,7 @@ class HexConv(nn.Module):
         growth = 1 if wrap else 2
         if radius is None:
             radius = _fit(n_embd, lambda r: n_embd * sum(map(_hexagon_size, (r, r, growth * r))))
-        if _whole("radius", radius) > 64:
-            raise ValueError(f"radius must be at most 64, not {radius}")
-        self.radius, self.wrap = radius, wrap
+        self.radius, self.wrap = _whole("radius", radius, most=64), wrap
         self._lay_out(outer_ring=growth * radius)
         self.proj_in = nn.Linear(n_embd, 2 * _hexagon_size(radius), bias=False)
         self.proj_out = nn.Linear(len(self.rings), n_embd, bias=False)
@@ -266,8 +260,7 @@ class HexConv(nn.Module):
 
     def trim(self, rings: int) -> "HexConv":
         """Drop the result's outer rings for good: proj_out shrinks, and so may the FFTs."""
-        if _whole("rings", rings) >= self.outer_ring:
-            raise ValueError(f"rings must be below {self.outer_ring}, not {rings}")
+        _whole("rings", rings, most=self.outer_ring - 1)
         kept = self.proj_out.weight[:, self.rings <= self.outer_ring - rings]
         self.proj_out.weight, self.proj_out.in_features = nn.Parameter(kept), kept.size(1)
         self._lay_out(self.outer_ring - rings)
@@ -412,9 +405,8 @@ class _Block(nn.Module):
         self.ffn, rezero = _build_ffn(spec, config.n_embd)
         self.ffn_norm = nn.Identity() if self.ffn is None else nn.LayerNorm(config.n_embd)
         gains = (config.n_embd,) if rezero == "channel" else ()
-        self.gain = nn.Parameter(torch.empty(gains)) if rezero else None
+        self.gain = nn.Parameter(torch.zeros(gains)) if rezero else None
         self.drop = nn.Dropout(config.dropout)
-        self.reset_parameters()
 
     def reset_parameters(self) -> None:
         if self.gain is not None:  # ReZero (Bachlechner et al. 2020): the layer starts switched off
@@ -434,9 +426,8 @@ class GPT(nn.Module):
     def __init__(self, config: GPTConfig) -> None:
         super().__init__()
         self.config = config
-        specs = (
-            config.ffn if isinstance(config.ffn, list | tuple) else [config.ffn] * config.n_layer
-        )
+        ffn = config.ffn
+        specs = ffn if isinstance(ffn, list | tuple) else [ffn] * config.n_layer
         self.token_embedding = nn.Embedding(config.vocab_size, config.n_embd)
         self.position_embedding = nn.Embedding(config.block_size, config.n_embd)
         self.drop = nn.Dropout(config.dropout)
@@ -459,17 +450,6 @@ class GPT(nn.Module):
         for block in self.blocks:
             x = block(x)
         return self.head(self.norm(x))
-
-
-def _build_ffn(spec: Any, n_embd: int) -> tuple[nn.Module | None, bool | str]:
-    """The layer that one entry of GPTConfig.ffn asks for, and whether it has a gain."""
-    if spec is None:
-        return None, False
-    options = dict(spec) if isinstance(spec, dict) else {"kind": spec}
-    kind, rezero = options.pop("kind", None), options.pop("rezero", False)
-    _one_of("rezero", rezero, (False, True, "channel"))
-    make = kind if callable(kind) else _known_kind(kind, options)
-    return make(n_embd, **options), rezero
 
 
 # ==================================================================================================
@@ -536,9 +516,7 @@ class _Convolve(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None, None]:
         a, b, A, B, given, read = ctx.saved_tensors
-        if (
-            torch.is_grad_enabled()
-        ):  # for a second derivative, autograd must see whence A and B came
+        if torch.is_grad_enabled():  # for a second derivative, autograd must see how A and B arose
             A, B = _spectrum(a, given, ctx.length), _spectrum(b, given, ctx.length)
         G = _spectrum(grad, read, ctx.length)
         d_a, d_b = (_cells(G * other.conj(), given, ctx.length) for other in (B, A))
@@ -766,10 +744,8 @@ class _Banded(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None]:
         h, folded, factors = ctx.saved_tensors
-        h, g = (
-            h.T.contiguous(),
-            grad.T.contiguous().view(folded.size(2), -1, len(h)).transpose(0, 1),
-        )
+        g = grad.T.contiguous().view(folded.size(2), -1, len(h)).transpose(0, 1)
+        h = h.T.contiguous()
         d_h, d_folded = grad.new_zeros(h.shape), grad.new_zeros(folded.shape)
         for a, b, n in ctx.bands:
             indices = factors[a:b, :n].unbind(2)
@@ -903,8 +879,7 @@ def _side(
     side: int | None, n_embd: int, heads: int, sweeps: int, cells: Callable[[int], int]
 ) -> int:
     """Check a shape's side, or fit one to the budget of a 4x MLP."""
-    if _whole("heads", heads) > 4 * n_embd:
-        raise ValueError(f"heads must be at most 4 * n_embd = {4 * n_embd}, not {heads}")
+    _whole("heads", heads, most=4 * n_embd)
     if side is None:
         side = _fit(n_embd, lambda n: n_embd * heads * n * (1 + sweeps) + cells(n))
     if cells(_whole("side", side)) > _MAX_CELLS:
@@ -917,17 +892,27 @@ def _fit(n_embd: int, weights: Callable[[int], int]) -> int:
     return next(n for n in itertools.count(1) if weights(n + 1) > 1.005 * 8 * n_embd**2)
 
 
-def _known_kind(kind: Any, options: dict[str, Any]) -> Callable[..., nn.Module]:
-    _one_of("the ffn's kind", kind, FFNS)
-    known = [*inspect.signature(FFNS[kind]).parameters, "rezero"][1:]
-    for name in options:
-        _one_of(f"an option of {kind}", name, known)
-    return FFNS[kind]
+def _build_ffn(spec: Any, n_embd: int) -> tuple[nn.Module | None, bool | str]:
+    """The layer that one entry of GPTConfig.ffn asks for, and whether it has a gain."""
+    if spec is None:
+        return None, False
+    options = dict(spec) if isinstance(spec, dict) else {"kind": spec}
+    kind, rezero = options.pop("kind", None), options.pop("rezero", False)
+    _one_of("rezero", rezero, (False, True, "channel"))
+    if not callable(kind):
+        _one_of("the ffn's kind", kind, FFNS)
+        known = [*inspect.signature(FFNS[kind]).parameters, "rezero"][1:]
+        for name in options:
+            _one_of(f"an option of {kind}", name, known)
+        kind = FFNS[kind]
+    return kind(n_embd, **options), rezero
 
 
-def _whole(name: str, value: Any, least: int = 1) -> int:
+def _whole(name: str, value: Any, least: int = 1, most: float = math.inf) -> int:
     if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < least:
         raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}")
+    if int(value) > most:
+        raise ValueError(f"{name} must be at most {most}, not {value}; give a smaller number")
     return int(value)
 
 

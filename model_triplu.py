@@ -189,22 +189,12 @@ class Power(nn.Module):
         nn.init.zeros_(self.weight)
 
 
-def _triplu(
-    n_embd: int,
-    hidden: int | None = None,
-    alpha: float | None = None,
-    learn_alpha: bool = False,
-    norm: bool = False,
-) -> Product:
-    return Product(n_embd, 3, hidden, alpha, learn_alpha, norm)
-
-
 FFNS: dict[str, Callable[..., nn.Module]] = {
     "mlp": partial(MLP, F.gelu),
     "relu2": partial(MLP, _relu_squared),
     "swiglu": partial(Gated, F.silu),
     "geglu": partial(Gated, F.gelu),
-    "triplu": _triplu,
+    "triplu": partial(Product, degree=3),
     "product": Product,
     "gated_product": GatedProduct,
     "power": Power,
@@ -384,7 +374,8 @@ def _build_ffn(n_embd: int, options: dict[str, Any]) -> nn.Module:
         return kind(n_embd, **options)
     if not isinstance(kind, str) or kind not in FFNS:
         raise ValueError(f"unknown ffn kind {kind!r}; choose from {', '.join(FFNS)}")
-    known = list(inspect.signature(FFNS[kind]).parameters)[1:]
+    fixed = ["n_embd", *getattr(FFNS[kind], "keywords", ())]  # such as TriPLU's degree
+    known = [name for name in inspect.signature(FFNS[kind]).parameters if name not in fixed]
     if unknown := [name for name in options if name not in known]:
         raise ValueError(f"ffn {kind!r} has no option {unknown[0]!r}; it has {', '.join(known)}")
     return FFNS[kind](n_embd, **options)

@@ -352,7 +352,7 @@ def test_a_gain_of_zero_equals_a_removed_layer():
         (dict(ffn={"kind": "staircase", "run": 0}), "run"),
         (dict(ffn={"kind": "local", "reach": 5}), "below half"),
         (dict(ffn={"kind": "queens", "side": 3}), "at least 4"),
-        (dict(ffn={"kind": "queens", "side": 4, "placement": 2}), "below 2"),
+        (dict(ffn={"kind": "queens", "side": 4, "placement": 2}), "at most 1"),
         (dict(ffn="hex", n_embd=184), "pyramid"),
         (dict(n_embd=184, levels=[(3, 2)]), "not both"),
         (dict(levels=[(3, 0)]), "channels"),

@@ -225,7 +225,7 @@ def test_a_users_layer_needs_one_line(monkeypatch):
         (dict(ffn={"kind": "triangle", "layout": "window"}), "open, wrap"),
         (dict(ffn={"kind": "triangle", "sweeps": 2}), "1, 3"),
         (dict(ffn={"kind": "cube", "heads": 0}), "heads must be"),
-        (dict(ffn={"kind": "triangle", "heads": 10**9}), "at most 4"),
+        (dict(ffn={"kind": "triangle", "heads": 10**9}), "at most 256"),
         (dict(ffn={"kind": "triangle", "side": 0}), "at least 1"),
         (dict(ffn={"kind": "triangle", "side": 2.5}), "whole number"),
         (dict(ffn={"kind": "tetrahedron", "side": 10**4}), "the limit is"),
