@@ -36,14 +36,6 @@ class Matrix(nn.Module):
     Training takes (dx, dy) from offsets in turn; evaluation takes the first.
     """
 
-    def forward(self, tokens: Tensor) -> Tensor:
-        M = self.proj_in(tokens).unflatten(-1, (self.side, self.side))
-        out = M @ M
-        if self.shifts:
-            (y, x), (dx, dy) = _grid(M), self.states(M)
-            out = _read(out, y + dy, x + dx)
-        return self.proj_out(out.flatten(-2) * self.side**-0.5)
-
     def __init__(
         self, n_embd: int, side: int | None = None, offsets: Sequence[Sequence[int]] = ((0, 0),)
     ) -> None:
@@ -53,6 +45,14 @@ class Matrix(nn.Module):
         self.proj_out = nn.Linear(m * m, n_embd, bias=False)
         self.states = _States(_rows("offsets", offsets, "(x, y)"))
         self.shifts, self.multiplications = bool(self.states.table.any()), m**3
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        M = self.proj_in(tokens).unflatten(-1, (self.side, self.side))
+        out = M @ M
+        if self.shifts:
+            (y, x), (dx, dy) = _grid(M), self.states(M)
+            out = _read(out, y + dy, x + dx)
+        return self.proj_out(out.flatten(-2) * self.side**-0.5)
 
     @property
     def n_states(self) -> int:
@@ -84,15 +84,6 @@ class Staircase(Matrix):
     Training takes the tilt from tilts in turn; evaluation takes the first.
     """
 
-    def forward(self, tokens: Tensor) -> Tensor:
-        M = self.proj_in(tokens).unflatten(-1, (self.side, self.side))
-        y, x = _grid(M)
-        fy, fx = (self.states(M) * self.rise * (k // self.run) for k in (y, x))
-        out = _read(M, y + fx, x) @ _read(M, y, x - fy)  # with the stairs straightened
-        if self.anchor == "cell":
-            out = _read(out, y - fx, x + fy)
-        return self.proj_out(out.flatten(-2) * self.side**-0.5)
-
     def __init__(
         self,
         n_embd: int,
@@ -111,6 +102,15 @@ class Staircase(Matrix):
         self.run, self.rise, self.anchor = _whole("run", run), _whole("rise", rise), anchor
         self.states = _States(torch.tensor(tilts, device="cpu"))
 
+    def forward(self, tokens: Tensor) -> Tensor:
+        M = self.proj_in(tokens).unflatten(-1, (self.side, self.side))
+        y, x = _grid(M)
+        fy, fx = (self.states(M) * self.rise * (k // self.run) for k in (y, x))
+        out = _read(M, y + fx, x) @ _read(M, y, x - fy)  # with the stairs straightened
+        if self.anchor == "cell":
+            out = _read(out, y - fx, x + fy)
+        return self.proj_out(out.flatten(-2) * self.side**-0.5)
+
 
 class Local(Matrix):
     """A matrix product cut down to a cross, by default about a third of the side long.
@@ -122,17 +122,6 @@ class Local(Matrix):
     An offset (dx, dy) moves the whole cross (move="result"), or takes the two arms from row y + dy
     and column x + dx (move="arms"). Training takes the offsets in turn; evaluation takes the first.
     """
-
-    def forward(self, tokens: Tensor) -> Tensor:
-        M = self.proj_in(tokens).unflatten(-1, (self.side, self.side))
-        (y, x), (dx, dy) = _grid(M), self.states(M)
-        if self.move == "arms":
-            rows, columns = _read(M, y + dy, x), _read(M, y, x + dx)
-        else:
-            rows = columns = _read(M, y + dy, x + dx)
-        window = range(-self.reach, self.reach + 1)
-        out = reduce(torch.add, (rows.roll(-d, -1) * columns.roll(-d, -2) for d in window))
-        return self.proj_out(out.flatten(-2) * len(window) ** -0.5)
 
     def __init__(
         self,
@@ -149,6 +138,17 @@ class Local(Matrix):
             raise ValueError(f"reach must be below half of the side, {self.side}, not {reach}")
         self.multiplications = self.side**2 * (2 * self.reach + 1)
 
+    def forward(self, tokens: Tensor) -> Tensor:
+        M = self.proj_in(tokens).unflatten(-1, (self.side, self.side))
+        (y, x), (dx, dy) = _grid(M), self.states(M)
+        if self.move == "arms":
+            rows, columns = _read(M, y + dy, x), _read(M, y, x + dx)
+        else:
+            rows = columns = _read(M, y + dy, x + dx)
+        window = range(-self.reach, self.reach + 1)
+        out = reduce(torch.add, (rows.roll(-d, -1) * columns.roll(-d, -2) for d in window))
+        return self.proj_out(out.flatten(-2) * len(window) ** -0.5)
+
 
 class Queens(Matrix):
     """A matrix product that keeps only the cells (y, p[y]) of queens that do not attack each other.
@@ -158,14 +158,6 @@ class Queens(Matrix):
     Q . . .
     . . Q .      Each block draws p from a pool at every step, unless placement fixes the entry.
     """
-
-    def forward(self, tokens: Tensor) -> Tensor:
-        M = self.proj_in(tokens).unflatten(-1, (self.side, self.side))
-        (y, x), p = _grid(M), self.states(M)
-        out = _read(M, y, p[y]) * _read(M, p[y], x)
-        if self.sides == 2:
-            out = out * (x == p[p[y]])
-        return self.proj_out(out.flatten(-2))
 
     def __init__(
         self, n_embd: int, side: int | None = None, sides: int = 1, placement: int | None = None
@@ -178,6 +170,14 @@ class Queens(Matrix):
             pool = [pool[_whole("placement", placement, least=0, most=len(pool) - 1)]]
         self.states = _States(torch.tensor(pool, device="cpu"), "random_per_block")
         self.sides, self.multiplications = sides, side**2 if sides == 1 else side
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        M = self.proj_in(tokens).unflatten(-1, (self.side, self.side))
+        (y, x), p = _grid(M), self.states(M)
+        out = _read(M, y, p[y]) * _read(M, p[y], x)
+        if self.sides == 2:
+            out = out * (x == p[p[y]])
+        return self.proj_out(out.flatten(-2))
 
 
 @cache
@@ -235,21 +235,6 @@ class Triangle(nn.Module):
 
     sweeps = 3
 
-    def formula(self, h: Tensor) -> Tensor:
-        """(..., side) -> (..., 3 * side)"""
-        i, j, k = self.cells.to(h.device).T  # the coordinates of each cell
-        W = self.weight.flatten() * self.masks.to(h.device)  # its weight, in each sweep that has it
-        y0 = _sum_by(i, W[0] * h[..., j] * h[..., k], self.side)
-        y1 = _sum_by(j, W[1] * h[..., i] * h[..., k], self.side)
-        y2 = _sum_by(k, W[2] * h[..., i] * h[..., j], self.side)
-        return torch.cat([y0, y1, y2], -1)
-
-    def forward(self, x: Tensor) -> Tensor:
-        h = self.proj_in(x).unflatten(-1, (self.heads, self.side))
-        y = self.formula(h) if _needs_formula(h) else self.sweep(h, self.weight)  # the same, fast
-        loudness = self.states(y).repeat_interleave(self.side) * self.loudness(y)
-        return self.proj_out((y * loudness.to(y.dtype)).flatten(-2))
-
     def __init__(
         self,
         n_embd: int,
@@ -285,6 +270,21 @@ class Triangle(nn.Module):
         self.loudness = _Table(_PROFILES[profile](fan_in.double()))
         self.multiplications = 2 * heads * int(self.masks.sum())
         self.reset_parameters()
+
+    def formula(self, h: Tensor) -> Tensor:
+        """(..., side) -> (..., 3 * side)"""
+        i, j, k = self.cells.to(h.device).T  # the coordinates of each cell
+        W = self.weight.flatten() * self.masks.to(h.device)  # its weight, in each sweep that has it
+        y0 = _sum_by(i, W[0] * h[..., j] * h[..., k], self.side)
+        y1 = _sum_by(j, W[1] * h[..., i] * h[..., k], self.side)
+        y2 = _sum_by(k, W[2] * h[..., i] * h[..., j], self.side)
+        return torch.cat([y0, y1, y2], -1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        h = self.proj_in(x).unflatten(-1, (self.heads, self.side))
+        y = self.formula(h) if _needs_formula(h) else self.sweep(h, self.weight)  # the same, fast
+        loudness = self.states(y).repeat_interleave(self.side) * self.loudness(y)
+        return self.proj_out((y * loudness.to(y.dtype)).flatten(-2))
 
     def reset_parameters(self) -> None:
         nn.init.normal_(self.weight, std=1 / self.side)
@@ -329,20 +329,6 @@ class Square(nn.Module):
 
     sweeps = 4
 
-    def formula(self, h: Tensor) -> Tensor:
-        """(..., side) -> (..., 4 * side)"""
-        W, lines, y = self.scale * self.weight.flatten(), self.cells.to(h.device).unbind(1), []
-        for s, line in enumerate(lines):  # i, j, k and l of each cell
-            a, b, c = (h[..., other] for other in lines[:s] + lines[s + 1 :])
-            products = a * b * c if self.product == "triple" else a * b + a * c + b * c
-            y.append(_sum_by(line, W * products, self.side))
-        return torch.cat(y, -1)
-
-    def forward(self, x: Tensor) -> Tensor:
-        h = self.proj_in(x).unflatten(-1, (self.heads, self.side))
-        y = self.formula(h) if _needs_formula(h) else self.sweep(h, self.scale * self.weight)
-        return self.proj_out(y.flatten(-2))
-
     def __init__(
         self, n_embd: int, side: int | None = None, product: str = "triple", heads: int = 1
     ) -> None:
@@ -360,6 +346,20 @@ class Square(nn.Module):
         self.proj_out = nn.Linear(heads * 4 * n, n_embd, bias=False)
         self.multiplications = (12 if product == "triple" else 16) * heads * n * n
         self.reset_parameters()
+
+    def formula(self, h: Tensor) -> Tensor:
+        """(..., side) -> (..., 4 * side)"""
+        W, lines, y = self.scale * self.weight.flatten(), self.cells.to(h.device).unbind(1), []
+        for s, line in enumerate(lines):  # i, j, k and l of each cell
+            a, b, c = (h[..., other] for other in lines[:s] + lines[s + 1 :])
+            products = a * b * c if self.product == "triple" else a * b + a * c + b * c
+            y.append(_sum_by(line, W * products, self.side))
+        return torch.cat(y, -1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        h = self.proj_in(x).unflatten(-1, (self.heads, self.side))
+        y = self.formula(h) if _needs_formula(h) else self.sweep(h, self.scale * self.weight)
+        return self.proj_out(y.flatten(-2))
 
     def reset_parameters(self) -> None:
         nn.init.normal_(self.weight, std=1 / self.side)
@@ -385,17 +385,6 @@ class Hex(nn.Module):
     cell on the rim lacks, scaling its input by sqrt(7 / cells present). The page's own layer has
     start="normal", which is N(0, 1 / fan-in), and bias="after", which is added to y instead.
     """
-
-    def formula(self, x: Tensor) -> Tensor:
-        near = _read_cells(x, self.near, len(self.bias))  # (..., cell, 7 * channels)
-        h = torch.einsum("coi,...ci->...co", self.proj_in.by_cell(), near)  # each cell's own A
-        h = h * self.loudness(h).to(h.dtype)
-        a, b = (h + self.bias if self.bias_first else h).chunk(2, dim=-1)
-        return self.proj_out((F.silu(a) * b).reshape(-1, len(self.rings))).reshape(x.shape)
-
-    def forward(self, x: Tensor) -> Tensor:
-        y = self.formula(x) if _needs_formula(x) else _hex_with_tokens_last(self, x)
-        return y if self.bias_first else y + self.bias.flatten().to(y.dtype)
 
     def __init__(
         self,
@@ -433,6 +422,17 @@ class Hex(nn.Module):
         repeats = (len(cells) - 1) * 15 * channels * hidden if shared else 0  # of A and C
         self.multiplications = len(cells) * hidden + repeats
         self.reset_parameters()
+
+    def formula(self, x: Tensor) -> Tensor:
+        near = _read_cells(x, self.near, len(self.bias))  # (..., cell, 7 * channels)
+        h = torch.einsum("coi,...ci->...co", self.proj_in.by_cell(), near)  # each cell's own A
+        h = h * self.loudness(h).to(h.dtype)
+        a, b = (h + self.bias if self.bias_first else h).chunk(2, dim=-1)
+        return self.proj_out((F.silu(a) * b).reshape(-1, len(self.rings))).reshape(x.shape)
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = self.formula(x) if _needs_formula(x) else _hex_with_tokens_last(self, x)
+        return y if self.bias_first else y + self.bias.flatten().to(y.dtype)
 
     def reset_parameters(self) -> None:
         nn.init.zeros_(self.bias)
@@ -649,14 +649,6 @@ class _Bottleneck(nn.Module):
     cell asked for beyond the old radius counts as zero.
     """
 
-    def formula(self, x: Tensor) -> Tensor:
-        three = _read_cells(x, self.corners, x.size(-1) // self.channels)
-        return F.linear(three, self.merge.weight).flatten(-2)
-
-    def forward(self, x: Tensor) -> Tensor:
-        merged = self.formula(x) if _needs_formula(x) else _merge_with_tokens_last(self, x)
-        return self.norm(merged + self.bias.flatten())
-
     def __init__(self, fine: tuple[int, int], coarse: tuple[int, int]) -> None:
         super().__init__()
         cells, self.channels = _hexagon(fine[0]), fine[1]
@@ -668,6 +660,14 @@ class _Bottleneck(nn.Module):
         self.bias = nn.Parameter(torch.zeros(len(bases), coarse[1]))
         self.norm = nn.LayerNorm(_width(coarse))
         self.multiplications = (len(bases) - 1) * self.merge.weight.numel()  # merge's repeats
+
+    def formula(self, x: Tensor) -> Tensor:
+        three = _read_cells(x, self.corners, x.size(-1) // self.channels)
+        return F.linear(three, self.merge.weight).flatten(-2)
+
+    def forward(self, x: Tensor) -> Tensor:
+        merged = self.formula(x) if _needs_formula(x) else _merge_with_tokens_last(self, x)
+        return self.norm(merged + self.bias.flatten())
 
     def reset_parameters(self) -> None:
         nn.init.zeros_(self.bias)

@@ -39,22 +39,6 @@ class Triangle(nn.Module):
     heads (ours) cuts h into that many small shapes, which share W: far less work at large widths.
     """
 
-    def formula(self, h: Tensor) -> Tensor:
-        """(..., side) -> (..., sweeps * side)"""
-        i, j, k = self.cells.to(h.device).T  # the coordinates of each cell
-        W, n = self.weight.flatten(), self.side  # and its weight
-        y0 = _sum_by(i, W * h[..., j] * h[..., k], n)
-        y1 = _sum_by(j, W * h[..., i] * h[..., k], n)
-        y2 = _sum_by(k, W * h[..., i] * h[..., j], n)
-        return torch.cat([y0, y1, y2][: self.sweeps], -1)
-
-    def forward(self, x: Tensor) -> Tensor:
-        h = self.proj_in(x).unflatten(-1, (self.heads, self.side))
-        y = self.formula(h) if _needs_formula(h) else self.sweep(h, self.weight)  # the same, fast
-        if self.profile != "flat":
-            y = y * self.loudness(y).to(y.dtype)
-        return self.proj_out(y.flatten(-2))
-
     def __init__(
         self,
         n_embd: int,
@@ -81,6 +65,22 @@ class Triangle(nn.Module):
         self.loudness = _Table(_PROFILES[profile](fan_in.double()))
         self.multiplications = 2 * heads * sweeps * len(self.cells)
         self.reset_parameters()
+
+    def formula(self, h: Tensor) -> Tensor:
+        """(..., side) -> (..., sweeps * side)"""
+        i, j, k = self.cells.to(h.device).T  # the coordinates of each cell
+        W, n = self.weight.flatten(), self.side  # and its weight
+        y0 = _sum_by(i, W * h[..., j] * h[..., k], n)
+        y1 = _sum_by(j, W * h[..., i] * h[..., k], n)
+        y2 = _sum_by(k, W * h[..., i] * h[..., j], n)
+        return torch.cat([y0, y1, y2][: self.sweeps], -1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        h = self.proj_in(x).unflatten(-1, (self.heads, self.side))
+        y = self.formula(h) if _needs_formula(h) else self.sweep(h, self.weight)  # the same, fast
+        if self.profile != "flat":
+            y = y * self.loudness(y).to(y.dtype)
+        return self.proj_out(y.flatten(-2))
 
     def reset_parameters(self) -> None:
         nn.init.normal_(self.weight, std=1 / self.side)
@@ -119,6 +119,17 @@ class Tetrahedron(nn.Module):
 
     sweeps = 4
 
+    def __init__(self, n_embd: int, side: int | None = None, heads: int = 1) -> None:
+        super().__init__()
+        n = _side(side, n_embd, heads, 4, lambda n: math.comb(n + 2, 3))
+        self.side, self.heads, self.cells = n, heads, _simplex(n, 4)
+        self.proj_in = nn.Linear(n_embd, heads * n, bias=False)
+        self.weight = nn.Parameter(torch.empty(len(self.cells)))
+        self.sweep = _Polynomial(_simplex_terms, n, 4, False, 4)
+        self.proj_out = nn.Linear(heads * 4 * n, n_embd, bias=False)
+        self.multiplications = 12 * heads * len(self.cells)
+        self.reset_parameters()
+
     def formula(self, h: Tensor) -> Tensor:
         """(..., side) -> (..., 4 * side)"""
         lines = self.cells.to(h.device).T  # i, j, k and l of each cell
@@ -130,17 +141,6 @@ class Tetrahedron(nn.Module):
         h = self.proj_in(x).unflatten(-1, (self.heads, self.side))
         y = self.formula(h) if _needs_formula(h) else self.sweep(h, self.weight)
         return self.proj_out(y.flatten(-2))
-
-    def __init__(self, n_embd: int, side: int | None = None, heads: int = 1) -> None:
-        super().__init__()
-        n = _side(side, n_embd, heads, 4, lambda n: math.comb(n + 2, 3))
-        self.side, self.heads, self.cells = n, heads, _simplex(n, 4)
-        self.proj_in = nn.Linear(n_embd, heads * n, bias=False)
-        self.weight = nn.Parameter(torch.empty(len(self.cells)))
-        self.sweep = _Polynomial(_simplex_terms, n, 4, False, 4)
-        self.proj_out = nn.Linear(heads * 4 * n, n_embd, bias=False)
-        self.multiplications = 12 * heads * len(self.cells)
-        self.reset_parameters()
 
     def reset_parameters(self) -> None:
         nn.init.normal_(self.weight, std=self.side**-2)
@@ -159,6 +159,17 @@ class Cube(nn.Module):
 
     sweeps = 3
 
+    def __init__(self, n_embd: int, side: int | None = None, heads: int = 1) -> None:
+        super().__init__()
+        n = _side(side, n_embd, heads, 3, lambda n: n**3)
+        self.side, self.heads = n, heads
+        self.proj_in = nn.Linear(n_embd, heads * n, bias=False)
+        self.weight = nn.Parameter(torch.empty(n, n, n))
+        self.sweep = _CubeSweeps(n)
+        self.proj_out = nn.Linear(heads * 3 * n, n_embd, bias=False)
+        self.multiplications = 6 * heads * n**3
+        self.reset_parameters()
+
     def formula(self, h: Tensor) -> Tensor:
         """(..., side) -> (..., 3 * side)"""
         W, hi, hj = self.weight.flatten(0, 1), h[..., :, None], h[..., None, :]  # W: (i and j, k)
@@ -171,17 +182,6 @@ class Cube(nn.Module):
         plain = _needs_formula(h) or h.numel() <= 64 * self.side  # few tokens repay no folding
         y = self.formula(h) if plain else self.sweep(h, self.weight)
         return self.proj_out(y.flatten(-2))
-
-    def __init__(self, n_embd: int, side: int | None = None, heads: int = 1) -> None:
-        super().__init__()
-        n = _side(side, n_embd, heads, 3, lambda n: n**3)
-        self.side, self.heads = n, heads
-        self.proj_in = nn.Linear(n_embd, heads * n, bias=False)
-        self.weight = nn.Parameter(torch.empty(n, n, n))
-        self.sweep = _CubeSweeps(n)
-        self.proj_out = nn.Linear(heads * 3 * n, n_embd, bias=False)
-        self.multiplications = 6 * heads * n**3
-        self.reset_parameters()
 
     def reset_parameters(self) -> None:
         nn.init.normal_(self.weight, std=self.side**-1.5)
@@ -204,6 +204,26 @@ class HexConv(nn.Module):
     ring_dropout of the tokens loses every ring beyond one drawn at random (our form of the page's
     proposal), so that the layer may learn to do without its outer rings.
     """
+
+    def __init__(
+        self,
+        n_embd: int,
+        radius: int | None = None,
+        wrap: bool = False,
+        fan_in_power: float = 0.0,
+        ring_dropout: float = 0.0,
+    ) -> None:
+        super().__init__()
+        _one_of("wrap", wrap, (False, True))
+        self.fan_in_power = _fraction("fan_in_power", fan_in_power)
+        self.ring_dropout = _fraction("ring_dropout", ring_dropout)
+        growth = 1 if wrap else 2
+        if radius is None:
+            radius = _fit(n_embd, lambda r: n_embd * sum(map(_hexagon_size, (r, r, growth * r))))
+        self.radius, self.wrap = _whole("radius", radius, most=64), wrap
+        self._lay_out(outer_ring=growth * radius)
+        self.proj_in = nn.Linear(n_embd, 2 * _hexagon_size(radius), bias=False)
+        self.proj_out = nn.Linear(len(self.rings), n_embd, bias=False)
 
     def formula(self, h: Tensor) -> Tensor:
         """(..., cells of a then cells of b) -> (..., cells of the result)"""
@@ -228,26 +248,6 @@ class HexConv(nn.Module):
             last_ring = torch.randint(self.outer_ring, tokens, device=y.device)
             y = y * (spared | (self.ring(y) <= last_ring))
         return self.proj_out(y)
-
-    def __init__(
-        self,
-        n_embd: int,
-        radius: int | None = None,
-        wrap: bool = False,
-        fan_in_power: float = 0.0,
-        ring_dropout: float = 0.0,
-    ) -> None:
-        super().__init__()
-        _one_of("wrap", wrap, (False, True))
-        self.fan_in_power = _fraction("fan_in_power", fan_in_power)
-        self.ring_dropout = _fraction("ring_dropout", ring_dropout)
-        growth = 1 if wrap else 2
-        if radius is None:
-            radius = _fit(n_embd, lambda r: n_embd * sum(map(_hexagon_size, (r, r, growth * r))))
-        self.radius, self.wrap = _whole("radius", radius, most=64), wrap
-        self._lay_out(outer_ring=growth * radius)
-        self.proj_in = nn.Linear(n_embd, 2 * _hexagon_size(radius), bias=False)
-        self.proj_out = nn.Linear(len(self.rings), n_embd, bias=False)
 
     def _lay_out(self, outer_ring: int) -> None:
         self.length, places_in, places_out = _circle(self.radius, self.wrap, outer_ring)

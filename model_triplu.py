@@ -36,13 +36,6 @@ class Product(nn.Module):
     branch). The product then has size 1 already, so α defaults to 1.
     """
 
-    def forward(self, x: Tensor) -> Tensor:
-        streams = self.proj_in(x).chunk(self.degree, dim=-1)  # degree × (..., hidden)
-        product = reduce(torch.mul, streams)  # TriPLU: a * b * c
-        if self.norm:
-            product = F.rms_norm(product, product.shape[-1:], eps=1e-8)
-        return self.proj_out(self.alpha * product)
-
     def __init__(
         self,
         n_embd: int,
@@ -63,6 +56,13 @@ class Product(nn.Module):
         learned = _switch("learn_alpha", learn_alpha)
         self.alpha = nn.Parameter(torch.tensor(self.start)) if learned else self.start
         self.multiplications = (degree - 1) * hidden
+
+    def forward(self, x: Tensor) -> Tensor:
+        streams = self.proj_in(x).chunk(self.degree, dim=-1)  # degree × (..., hidden)
+        product = reduce(torch.mul, streams)  # TriPLU: a * b * c
+        if self.norm:
+            product = F.rms_norm(product, product.shape[-1:], eps=1e-8)
+        return self.proj_out(self.alpha * product)
 
     def reset_parameters(self) -> None:
         if isinstance(self.alpha, Tensor):
@@ -94,9 +94,6 @@ def _hidden_size(hidden: int | None, n_embd: int, streams: int) -> int:
 class MLP(nn.Module):
     """W_out f(Wx): the usual layer, with GELU or a squared ReLU (So et al. 2021) as f."""
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.proj_out(self.activation(self.proj_in(x)))
-
     def __init__(
         self, activation: Callable[[Tensor], Tensor], n_embd: int, hidden: int | None = None
     ) -> None:
@@ -106,6 +103,9 @@ class MLP(nn.Module):
         self.proj_in = _Linear(n_embd, hidden)
         self.proj_out = _Linear(hidden, n_embd)
 
+    def forward(self, x: Tensor) -> Tensor:
+        return self.proj_out(self.activation(self.proj_in(x)))
+
 
 def _relu_squared(x: Tensor) -> Tensor:
     return F.relu(x).square()
@@ -113,10 +113,6 @@ def _relu_squared(x: Tensor) -> Tensor:
 
 class Gated(nn.Module):
     """W_out (α · f(W₁x) ⊙ W₂x): SwiGLU when f is SiLU, GEGLU when it is GELU (Shazeer 2020)."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        gate, value = self.proj_in(x).chunk(2, dim=-1)
-        return self.proj_out(self.alpha * self.activation(gate) * value)
 
     def __init__(
         self,
@@ -132,16 +128,16 @@ class Gated(nn.Module):
         self.proj_out = _Linear(hidden, n_embd)
         self.multiplications = hidden
 
+    def forward(self, x: Tensor) -> Tensor:
+        gate, value = self.proj_in(x).chunk(2, dim=-1)
+        return self.proj_out(self.alpha * self.activation(gate) * value)
+
 
 class GatedProduct(nn.Module):
     """W_out (α · SiLU(W₁x) ⊙ W₂x ⊙ W₃x): our reading of the paper's `triple_swiglu`.
 
     α defaults to TriPLU's; alpha=1 is the unscaled form.
     """
-
-    def forward(self, x: Tensor) -> Tensor:
-        gate, a, b = self.proj_in(x).chunk(3, dim=-1)
-        return self.proj_out(self.alpha * F.silu(gate) * a * b)
 
     def __init__(self, n_embd: int, hidden: int | None = None, alpha: float | None = None) -> None:
         super().__init__()
@@ -150,6 +146,10 @@ class GatedProduct(nn.Module):
         self.proj_in = _Linear(n_embd, 3 * hidden)
         self.proj_out = _Linear(hidden, n_embd)
         self.multiplications = 2 * hidden
+
+    def forward(self, x: Tensor) -> Tensor:
+        gate, a, b = self.proj_in(x).chunk(3, dim=-1)
+        return self.proj_out(self.alpha * F.silu(gate) * a * b)
 
 
 class Power(nn.Module):
@@ -160,17 +160,6 @@ class Power(nn.Module):
         "hard_sign"  the same, times the product of the signs
         "integer"    z^round(p), with the gradient passed straight through the rounding
     """
-
-    def forward(self, x: Tensor) -> Tensor:
-        z = self.proj_in(x).unflatten(-1, (3, -1)).to(self.weight.dtype)  # (..., 3, hidden)
-        power, sign = 1 + self.weight, z.detach().sign()
-        if self.form == "integer":
-            power = power.detach().round() + (power - power.detach())
-            sign = torch.where(power % 2 == 0, 1.0, sign)
-        product = (power * (z.abs() + 1e-6).log()).sum(-2).exp()  # (..., hidden)
-        if self.form != "log":
-            product = product * sign.prod(-2)
-        return self.proj_out(self.alpha * product)
 
     def __init__(
         self, n_embd: int, form: str = "log", hidden: int | None = None, alpha: float | None = None
@@ -184,6 +173,17 @@ class Power(nn.Module):
         self.proj_out = _Linear(hidden, n_embd)
         self.weight = nn.Parameter(torch.zeros(3, hidden))  # p - 1, so decay pulls p towards 1
         self.multiplications = 3 * hidden
+
+    def forward(self, x: Tensor) -> Tensor:
+        z = self.proj_in(x).unflatten(-1, (3, -1)).to(self.weight.dtype)  # (..., 3, hidden)
+        power, sign = 1 + self.weight, z.detach().sign()
+        if self.form == "integer":
+            power = power.detach().round() + (power - power.detach())
+            sign = torch.where(power % 2 == 0, 1.0, sign)
+        product = (power * (z.abs() + 1e-6).log()).sum(-2).exp()  # (..., hidden)
+        if self.form != "log":
+            product = product * sign.prod(-2)
+        return self.proj_out(self.alpha * product)
 
     def reset_parameters(self) -> None:
         nn.init.zeros_(self.weight)

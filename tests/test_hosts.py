@@ -1,5 +1,6 @@
 """Every layer inside other people's models, and under the rest of PyTorch."""
 
+import ast
 import copy
 import re
 
@@ -20,7 +21,8 @@ OPTIONS = {
     "square": dict(side=5),
     "matrix": dict(offsets=[(1, 2), (0, 1)]),
 }
-KINDS = [(m, kind) for m in ("triplu", "shapes", "pyramid") for kind in model_file(m).FFNS]
+MODELS = ["triplu", "shapes", "pyramid"]
+KINDS = [(m, kind) for m in MODELS for kind in model_file(m).FFNS]
 every_kind = pytest.mark.parametrize("model, kind", KINDS)
 
 
@@ -172,6 +174,16 @@ def test_a_layer_starts_at_its_hosts_scale(model, kind):
     assert (layer(x).std() / host(x).std()).item() == pytest.approx(1, rel=0.3)
 
 
+@pytest.mark.parametrize("model", MODELS)
+def test_a_class_opens_with_init_and_has_forward_on_the_same_screen(model):
+    tree = ast.parse((ROOT / f"model_{model}.py").read_bytes())
+    for cls in (node for node in ast.walk(tree) if isinstance(node, ast.ClassDef)):
+        methods = {node.name: node for node in cls.body if isinstance(node, ast.FunctionDef)}
+        if init := methods.get("__init__"):
+            assert next(iter(methods)) == "__init__", cls.name
+            assert methods.get("forward", init).end_lineno - init.lineno < 50, cls.name
+
+
 # ---- The recipes of docs/your_own_model.md ----
 
 
@@ -227,7 +239,7 @@ def test_a_hugging_face_model_trains_saves_reloads_and_generates(model, kind, ho
     assert torch.equal(loaded.generate(ids[:, :3], max_new_tokens=6), ids[:, :9])
 
 
-@pytest.mark.parametrize("file", [*map(model_file, ["triplu", "shapes", "pyramid"])])
+@pytest.mark.parametrize("file", [*map(model_file, MODELS)])
 def test_match_scale_follows_the_hosts_precision_and_ignores_its_dropout(file):
     torch.manual_seed(0)
     host = nn.Sequential(nn.Linear(64, 64), nn.Dropout(0.5)).double()
