@@ -263,11 +263,12 @@ class Triangle(nn.Module):
         self.proj_in = nn.Linear(n_embd, heads * n, bias=False)
         self.weight = nn.Parameter(torch.empty((n, n) if layout == "wrap" else (len(self.cells),)))
         self.sweep = _Polynomial(_triangle_terms, n, layout)
-        self.states = _States(table, order, resting=table.new_ones(3))
         self.proj_out = nn.Linear(heads * 3 * n, n_embd, bias=False)
         fan_in = self.cells[self.masks[0], 0].bincount().repeat(3)  # products that a line collects
         self.fan_in = fan_in.repeat(heads)
-        self.loudness = _Table(_PROFILES[profile](fan_in.double()))
+        loudness = _PROFILES[profile](fan_in.double())
+        by_state = table.repeat_interleave(n, 1) * loudness  # (state, sweep and line)
+        self.states = _States(by_state.float(), order, resting=loudness.float())
         self.multiplications = 2 * heads * int(self.masks.sum())
         self.reset_parameters()
 
@@ -283,8 +284,7 @@ class Triangle(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         h = self.proj_in(x).unflatten(-1, (self.heads, self.side))
         y = self.formula(h) if _needs_formula(h) else self.sweep(h, self.weight)  # the same, fast
-        loudness = self.states(y).repeat_interleave(self.side) * self.loudness(y)
-        return self.proj_out((y * loudness.to(y.dtype)).flatten(-2))
+        return self.proj_out((y * self.states(y).to(y.dtype)).flatten(-2))
 
     def reset_parameters(self) -> None:
         nn.init.normal_(self.weight, std=1 / self.side)
@@ -401,11 +401,7 @@ class Hex(nn.Module):
         _one_of("normalize", normalize, (False, True))
         _one_of("start", start, ("uniform", "normal"))
         _one_of("bias", bias, ("before", "after"))
-        if radius is None:
-            radius = next((r for r, c in _LEVELS if _hexagon_size(r) * c == n_embd), None)
-        if radius is None or n_embd % _hexagon_size(_whole("radius", radius)):
-            raise ValueError(f"hex needs a level of a pyramid; width {n_embd} is not a hexagon")
-        cells = _hexagon(radius)
+        cells = _hexagon(_radius(radius, n_embd))
         channels = n_embd // len(cells)
         hidden = _whole("multiplier", multiplier) * channels
         self.normalize, self.start, self.bias_first = normalize, start, bias == "before"
@@ -418,7 +414,8 @@ class Hex(nn.Module):
         self.proj_out = _CellLinear(len(cells), hidden, channels, shared)
         rings = torch.tensor([max(abs(q), abs(r), abs(q + r)) for q, r in cells], device="cpu")
         self.rings, present = rings.repeat_interleave(hidden), (self.near < len(cells)).sum(1)
-        self.loudness = _Table((7 / present[:, None].double()) ** (0.5 if normalize else 0))
+        loudness = (7 / present[:, None].double()) ** (0.5 if normalize else 0)
+        self.loudness = _Table(loudness.float())
         repeats = (len(cells) - 1) * 15 * channels * hidden if shared else 0  # of A and C
         self.multiplications = len(cells) * hidden + repeats
         self.reset_parameters()
@@ -556,7 +553,7 @@ class _States(nn.Module):
             row = self.table[random.Random(f"{seed} {step}").randrange(len(self.table))]
         else:
             row = self.table[step % len(self.table)]
-        self.now.copy_(row, non_blocking=True)
+        self.now.copy_(row, non_blocking=True)  # safe on Apple's GPUs only as rows are contiguous
 
 
 # --------------------------------------------------------------------------------- the transformer
@@ -1063,7 +1060,8 @@ class _Table(nn.Module):
     """A tensor that follows from a layer's arguments. table(x) gives it on x's device.
 
     It is made on the CPU, and is no buffer: loaders that build a model on the meta device, as
-    from_pretrained does, would leave a buffer as uninitialised memory.
+    from_pretrained does, would leave a buffer as uninitialised memory. It is never float64, which
+    Apple's GPUs lack.
     """
 
     def __init__(self, values: Tensor) -> None:
@@ -1172,6 +1170,15 @@ def _side(side: int | None, n_embd: int, weights: Callable[[int], int], most: in
 
 def _matrix_side(side: int | None, n_embd: int, most: int = 256) -> int:
     return _side(side, n_embd, lambda m: 2 * n_embd * m * m, most)
+
+
+def _radius(radius: int | None, n_embd: int) -> int:
+    """Check the radius of a hexagon of this width, or take that of the page's level."""
+    if radius is None:
+        radius = next((r for r, c in _LEVELS if _hexagon_size(r) * c == n_embd), None)
+    if radius is None or n_embd % _hexagon_size(_whole("radius", radius)):
+        raise ValueError(f"hex needs a level of a pyramid; width {n_embd} is not a hexagon")
+    return radius
 
 
 def _rows(name: str, value: Any, form: str, types: tuple = (int,)) -> Tensor:

@@ -62,7 +62,7 @@ class Triangle(nn.Module):
         self.proj_out = nn.Linear(heads * sweeps * n, n_embd, bias=False)
         fan_in = self.cells[:, 0].bincount().repeat(sweeps)  # the products that each line collects
         self.fan_in = fan_in.repeat(heads)
-        self.loudness = _Table(_PROFILES[profile](fan_in.double()))
+        self.loudness = _Table(_PROFILES[profile](fan_in.double()).float())
         self.multiplications = 2 * heads * sweeps * len(self.cells)
         self.reset_parameters()
 
@@ -773,7 +773,8 @@ class _Table(nn.Module):
     """A tensor that follows from a layer's arguments. table(x) gives it on x's device.
 
     It is made on the CPU, and is no buffer: loaders that build a model on the meta device, as
-    from_pretrained does, would leave a buffer as uninitialised memory.
+    from_pretrained does, would leave a buffer as uninitialised memory. It is never float64, which
+    Apple's GPUs lack.
     """
 
     def __init__(self, values: Tensor) -> None:

@@ -75,6 +75,11 @@ def torus_cells(n):
     return [(i, j, (n - 1 - i - j) % n) for i in range(n) for j in range(n)]
 
 
+def as_float32(scale):
+    """The layers keep their tables of scales in float32, also in a float64 model."""
+    return torch.tensor(scale, dtype=torch.float32).item()
+
+
 def profile_scales(name, counts):
     scales = [1.0] * len(counts)
     if name.startswith("lowered"):
@@ -100,7 +105,8 @@ def triangle(h, weight, layout="open", profile="flat", strengths=(1, 1, 1)):
         kept = [collects(s, *cell) for cell in cells]
         counts = [sum(c[s] == a for c in itertools.compress(cells, kept)) for a in range(n)]
         y = sweep(h, cells, weight.flatten() * torch.tensor(kept), s)
-        out += [strength * scale * v for scale, v in zip(profile_scales(profile, counts), y)]
+        scales = [as_float32(strength * scale) for scale in profile_scales(profile, counts)]
+        out += [scale * v for scale, v in zip(scales, y)]
     return out
 
 

@@ -8,6 +8,8 @@ import pytest
 import torch
 from commands import ROOT
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import model_pyramid
 from nanopoly.configurator import model_file
@@ -164,6 +166,55 @@ def test_one_call_sets_the_step_of_every_layer_in_a_host():
         states.append([layer.states.now.tolist() for layer in host])
     assert states[0] == states[2] and [row[0] for row in states[:2]] == [[1, 2], [0, 1]]
     assert states[0][1] != states[1][1] != states[1][2]
+
+
+class Operations(TorchDispatchMode):
+    """Lists (operation, its arguments, its result) for all that runs, in the backward pass too."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        result = operation(*args, **kwargs or {})
+        self.seen.append((operation, args, result))
+        return result
+
+
+@every_kind
+def test_a_float32_layer_neither_holds_nor_makes_a_float64_tensor(model, kind):
+    """Apple's GPUs have none."""
+    layer, x = make(model, kind), torch.randn(70, WIDTH, requires_grad=True)
+    with Operations() as operations:
+        model_pyramid.set_step(layer, 1)
+        layer(x).sum().backward()
+        torch.func.vmap(layer)(x)  # the plain formula
+        with torch.no_grad():
+            layer(x[:1])
+    leaves = tree_leaves([operations.seen, [vars(module) for module in layer.modules()]])
+    dtypes = {leaf.dtype for leaf in leaves if isinstance(leaf, torch.Tensor)}
+    assert torch.float32 in dtypes and not dtypes & {torch.float64, torch.complex128}
+
+
+@pytest.mark.parametrize(
+    "kind, options",
+    [
+        ("triangle", dict(strengths=[(1, 2, 0), (0, 1.5, 1)], profile="lowered")),
+        ("triangle", dict(strengths=[(1, 2, 0), (0, 1.5, 1)], order="random")),
+        ("matrix", dict(offsets=[(1, 2), (0, 1)])),
+        ("local", dict(offsets=[(1, 2), (0, 1)])),
+        ("staircase", {}),
+        ("queens", {}),
+    ],
+)
+def test_a_state_is_copied_from_a_contiguous_row(kind, options):
+    """On Apple's GPUs, torch 2.10 to 2.12 corrupt a non-blocking copy of any other."""
+    layer = model_pyramid.FFNS[kind](WIDTH, **options)
+    with Operations() as operations:
+        for step in (None, 0, 1):
+            model_pyramid.set_step(layer, step)
+    rows = [args[1] for name, args, _ in operations.seen if name is torch.ops.aten.copy_.default]
+    assert len(rows) == 3 and all(row.is_contiguous() for row in rows)
 
 
 @every_kind

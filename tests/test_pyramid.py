@@ -64,6 +64,12 @@ def test_triangle_matches_loops(side, layout):
         assert set(layer.fan_in.tolist()) == {side // 2 + 1}
 
 
+def test_strengths_and_a_profile_multiply():
+    spec = dict(kind="triangle", side=7, profile="lowered_mean1", strengths=TWO_OF_THREE)
+    for layer, strengths in in_every_state(TWO_OF_THREE, resting=(1, 1, 1), **spec):
+        matches(layer, loops.triangle, layer.weight, "open", "lowered_mean1", strengths)
+
+
 @pytest.mark.parametrize("layout", ["open", "wrap"])
 @pytest.mark.parametrize(
     "profile", ["flat", "lowered", "lowered_mean1", "reversed", "reversed_mean1"]
@@ -159,7 +165,7 @@ def hex_loops(layer, x, radius, shared, normalize):
         near = [(q + a, r + b) for a, b in steps]
         inputs = torch.cat([state.get(cell, 0 * state[0, 0]) for cell in near], -1)
         if normalize:
-            inputs = inputs * (7 / sum(cell in state for cell in near)) ** 0.5
+            inputs = inputs * loops.as_float32((7 / sum(cell in state for cell in near)) ** 0.5)
         a, b = (inputs @ A[number].T + layer.bias[number]).chunk(2, -1)
         out.append((F.silu(a) * b) @ C[number].T)
     return torch.cat(out, -1)
@@ -266,7 +272,7 @@ def test_states_depend_on_seed_block_and_step_alone():
     assert states_at(flat(*specs), steps[::-1]) == states[::-1]
     assert states_at(flat(*specs, seed=1), steps) != states
     assert all(row[0] == row[1] for row in states)  # triangles skip the same sweep
-    assert {tuple(row[0]) for row in states[1:]} == set(TWO_OF_THREE)
+    assert {tuple(row[0][::4]) for row in states[1:]} == set(TWO_OF_THREE)
     assert sum(row[2] != row[3] for row in states) > 20  # queens are drawn block by block
 
 
