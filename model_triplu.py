@@ -202,13 +202,14 @@ FFNS: dict[str, Callable[..., nn.Module]] = {
 
 
 @torch.no_grad()
-def match_scale(layer: Any, host_ffn: nn.Module, n_embd: int) -> nn.Module:
-    """Rescale a new layer, so that its output starts as large as that of the one it replaces."""
+def match_scale(layer: Any, host_ffn: nn.Module, n_embd: int, x: Tensor | None = None) -> nn.Module:
+    """Rescale a new layer, so that on a typical token of x it is as loud as the one it replaces."""
     layer.to(next(host_ffn.parameters()))  # its device and precision
     weight = layer.proj_out.weight
-    x = torch.randn(1, 64, n_embd).to(weight)  # as large as what a LayerNorm gives
+    x = (torch.randn(1, 64, n_embd) if x is None else x).to(weight)  # as from a fresh LayerNorm
     was_training = host_ffn.training
-    weight *= host_ffn.eval()(x).std() / layer(x).std()  # dropout would inflate it
+    theirs, ours = host_ffn.eval()(x).std(-1), layer(x).std(-1)  # dropout would inflate theirs
+    weight *= theirs.median() / ours.median()  # a few tokens can be far louder than the rest
     host_ffn.train(was_training)
     return layer
 

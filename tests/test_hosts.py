@@ -3,6 +3,7 @@
 import ast
 import copy
 import re
+from pydoc_data.topics import topics
 
 import pytest
 import torch
@@ -35,6 +36,11 @@ def seeded():
 
 def make(model, kind):
     return model_file(model).FFNS[kind](WIDTH, **OPTIONS.get(kind, {}))
+
+
+def size(y):
+    """Of the median token."""
+    return y.std(-1).median().item()
 
 
 def assert_close(actual, expected):
@@ -222,7 +228,7 @@ def test_a_layer_starts_at_its_hosts_scale(model, kind):
     host, layer = model_file("triplu").FFNS["mlp"](WIDTH), make(model, kind)
     x = torch.randn(2000, WIDTH)
     assert model_file(model).match_scale(layer, host, WIDTH) is layer
-    assert (layer(x).std() / host(x).std()).item() == pytest.approx(1, rel=0.3)
+    assert size(layer(x)) / size(host(x)) == pytest.approx(1, rel=0.3)
 
 
 @pytest.mark.parametrize("model", MODELS)
@@ -251,7 +257,7 @@ def test_the_recipe_for_nanogpt():
     names = dict(model=host, torch=torch)
     exec(recipe(0), names)
     layer, x = host.transformer.h[0].mlp, torch.randn(64, 384)
-    assert layer.side == 32 and (layer(x).std() / mlp(x).std()).item() == pytest.approx(1, rel=0.2)
+    assert layer.side == 32 and size(layer(x)) / size(mlp(x)) == pytest.approx(1, rel=0.2)
     host.packed, host.norm = model_file("shapes").Triangle(8), nn.LayerNorm(8)
     exec(recipe(1), names)
     assert {id(p) for p in names["decayed"]} == {id(p) for p in host.parameters()} - {
@@ -259,10 +265,8 @@ def test_the_recipe_for_nanogpt():
     }
 
 
-@pytest.mark.slow
-@every_kind
-@pytest.mark.parametrize("host", ["GPT2", "Llama"])
-def test_a_hugging_face_model_trains_saves_reloads_and_generates(model, kind, host, tmp_path):
+def hugging_face(model, kind, host):
+    """The recipe's class, with this kind in this host, and a small config for it."""
     transformers = pytest.importorskip("transformers")
     text = recipe(2).replace("model_shapes", f"model_{model}")
     text = re.sub(r"FFNS\[.*\)", "make()", text)
@@ -273,21 +277,82 @@ def test_a_hugging_face_model_trains_saves_reloads_and_generates(model, kind, ho
     exec(text, names)
     sizes = dict(hidden_size=WIDTH, num_hidden_layers=2, num_attention_heads=2, vocab_size=11)
     sizes |= dict(bos_token_id=None, eos_token_id=None, max_position_embeddings=32)
-    network = names["Mine"](getattr(transformers, f"{host}Config")(**sizes))
-    layer = next(m for name, m in network.named_modules() if name.endswith(".mlp"))
+    return names["Mine"], getattr(transformers, f"{host}Config")(**sizes)
+
+
+def mlps(network):
+    return [module for name, module in network.named_modules() if name.endswith(".mlp")]
+
+
+@pytest.mark.slow
+@every_kind
+@pytest.mark.parametrize("host", ["GPT2", "Llama"])
+def test_a_hugging_face_model_trains_saves_reloads_and_generates(model, kind, host, tmp_path):
+    Mine, config = hugging_face(model, kind, host)
+    network = Mine(config)
+    layer = mlps(network)[0]
     untrained = copy.deepcopy(layer)
     optimizer, ids = torch.optim.AdamW(network.parameters(), 1e-2), torch.arange(22)[None] % 11
     for _ in range(30):
         network(ids, labels=ids).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-    assert type(layer).__module__ == f"model_{model}"
+    assert type(layer).__module__.endswith(f"model_{model}")
     assert all((a - b).norm() > 0.01 for a, b in zip(layer.parameters(), untrained.parameters()))
 
     network.eval().save_pretrained(tmp_path)
-    loaded = names["Mine"].from_pretrained(tmp_path)
+    loaded = Mine.from_pretrained(tmp_path)
     assert torch.equal(loaded(ids).logits, network(ids).logits)
     assert torch.equal(loaded.generate(ids[:, :3], max_new_tokens=6), ids[:, :9])
+
+
+@pytest.mark.slow
+@every_kind
+@pytest.mark.parametrize("host", ["GPT2", "Llama"])
+def test_layers_that_a_checkpoint_lacks_start_at_a_fresh_hosts_scale(model, kind, host, tmp_path):
+    Mine, config = hugging_face(model, kind, host)
+    plain = Mine.__base__(config).eval()
+    plain.save_pretrained(tmp_path)
+    loaded, x = Mine.from_pretrained(tmp_path), torch.randn(2000, WIDTH)
+    for ours, theirs in zip(mlps(loaded), mlps(plain), strict=True):
+        assert size(ours(x)) / size(theirs(x)) == pytest.approx(1, rel=0.3)
+    saved = plain.state_dict()
+    assert all(torch.equal(p, saved[n]) for n, p in loaded.state_dict().items() if ".mlp." not in n)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model, kind", [("triplu", "triplu"), ("shapes", "triangle")])
+@torch.no_grad()
+def test_the_recipe_for_a_pretrained_model(model, kind):
+    """On distilgpt2, which is downloaded once, and two samples of Python's manual."""
+    transformers, name = pytest.importorskip("transformers"), "distilbert/distilgpt2"
+    network = transformers.GPT2LMHeadModel.from_pretrained(name)
+    words = " ".join(" ".join(topics.values()).split())
+    tokens = transformers.AutoTokenizer.from_pretrained(name)(words, return_tensors="pt").input_ids
+    windows = tokens[0].unfold(0, 64, 64)
+    ids, other_ids = windows[torch.randperm(len(windows))[:64]].chunk(2)
+    seen = []
+    hooks = [m.register_forward_hook(lambda _, x, y: seen.append((*x, y))) for m in mlps(network)]
+    network.transformer(other_ids)
+    for hook in hooks:
+        hook.remove()
+
+    text = recipe(3).replace("model_shapes", f"model_{model}")
+    if kind == "triplu":
+        text = re.sub(r"FFNS\[.*\)", 'FFNS["triplu"](width)', text)
+    exec(text, dict(model=network, ids=ids))
+    for layer, (x, y) in zip(mlps(network), seen, strict=True):
+        assert type(layer).__module__.endswith(f"model_{model}")
+        assert size(layer(x)) / size(y) == pytest.approx(1, abs=0.1)
+
+
+@pytest.mark.parametrize("file", [*map(model_file, MODELS)])
+def test_match_scale_measures_on_the_input_that_it_is_given(file):
+    host, (x, other) = nn.Linear(64, 64, bias=False), 0.15 * torch.randn(2, 500, 64)
+    layer = file.FFNS[file.GPTConfig.ffn](64)
+    x[0] *= 100  # one loud token must not set the scale of all
+    file.match_scale(layer, host, 64, x=x)
+    assert size(layer(other)) / size(host(other)) == pytest.approx(1, abs=0.1)
 
 
 @pytest.mark.parametrize("file", [*map(model_file, MODELS)])
@@ -296,4 +361,4 @@ def test_match_scale_follows_the_hosts_precision_and_ignores_its_dropout(file):
     host = nn.Sequential(nn.Linear(64, 64), nn.Dropout(0.5)).double()
     layer, x = file.match_scale(file.FFNS["mlp"](64), host, 64), torch.randn(500, 64).double()
     assert host.training
-    assert (layer(x).std() / host.eval()(x).std()).item() == pytest.approx(1, abs=0.1)
+    assert size(layer(x)) / size(host.eval()(x)) == pytest.approx(1, abs=0.1)
