@@ -36,14 +36,6 @@ class Matrix(nn.Module):
     Training takes (dx, dy) from offsets in turn; evaluation takes the first.
     """
 
-    def forward(self, tokens: Tensor) -> Tensor:
-        M = self.proj_in(tokens).unflatten(-1, (self.side, self.side))
-        out = M @ M
-        if self.shifts:
-            (y, x), (dx, dy) = _grid(M), self.states(M)
-            out = _read(out, y + dy, x + dx)
-        return self.proj_out(out.flatten(-2) * self.side**-0.5)
-
     def __init__(
         self, n_embd: int, side: int | None = None, offsets: Sequence[Sequence[int]] = ((0, 0),)
     ) -> None:
@@ -53,6 +45,14 @@ class Matrix(nn.Module):
         self.proj_out = nn.Linear(m * m, n_embd, bias=False)
         self.states = _States(_rows("offsets", offsets, "(x, y)"))
         self.shifts, self.multiplications = bool(self.states.table.any()), m**3
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        M = self.proj_in(tokens).unflatten(-1, (self.side, self.side))
+        out = M @ M
+        if self.shifts:
+            (y, x), (dx, dy) = _grid(M), self.states(M)
+            out = _read(out, y + dy, x + dx)
+        return self.proj_out(out.flatten(-2) * self.side**-0.5)
 
     @property
     def n_states(self) -> int:
@@ -84,15 +84,6 @@ class Staircase(Matrix):
     Training takes the tilt from tilts in turn; evaluation takes the first.
     """
 
-    def forward(self, tokens: Tensor) -> Tensor:
-        M = self.proj_in(tokens).unflatten(-1, (self.side, self.side))
-        y, x = _grid(M)
-        fy, fx = (self.states(M) * self.rise * (k // self.run) for k in (y, x))
-        out = _read(M, y + fx, x) @ _read(M, y, x - fy)  # with the stairs straightened
-        if self.anchor == "cell":
-            out = _read(out, y - fx, x + fy)
-        return self.proj_out(out.flatten(-2) * self.side**-0.5)
-
     def __init__(
         self,
         n_embd: int,
@@ -111,6 +102,15 @@ class Staircase(Matrix):
         self.run, self.rise, self.anchor = _whole("run", run), _whole("rise", rise), anchor
         self.states = _States(torch.tensor(tilts, device="cpu"))
 
+    def forward(self, tokens: Tensor) -> Tensor:
+        M = self.proj_in(tokens).unflatten(-1, (self.side, self.side))
+        y, x = _grid(M)
+        fy, fx = (self.states(M) * self.rise * (k // self.run) for k in (y, x))
+        out = _read(M, y + fx, x) @ _read(M, y, x - fy)  # with the stairs straightened
+        if self.anchor == "cell":
+            out = _read(out, y - fx, x + fy)
+        return self.proj_out(out.flatten(-2) * self.side**-0.5)
+
 
 class Local(Matrix):
     """A matrix product cut down to a cross, by default about a third of the side long.
@@ -122,17 +122,6 @@ class Local(Matrix):
     An offset (dx, dy) moves the whole cross (move="result"), or takes the two arms from row y + dy
     and column x + dx (move="arms"). Training takes the offsets in turn; evaluation takes the first.
     """
-
-    def forward(self, tokens: Tensor) -> Tensor:
-        M = self.proj_in(tokens).unflatten(-1, (self.side, self.side))
-        (y, x), (dx, dy) = _grid(M), self.states(M)
-        if self.move == "arms":
-            rows, columns = _read(M, y + dy, x), _read(M, y, x + dx)
-        else:
-            rows = columns = _read(M, y + dy, x + dx)
-        window = range(-self.reach, self.reach + 1)
-        out = reduce(torch.add, (rows.roll(-d, -1) * columns.roll(-d, -2) for d in window))
-        return self.proj_out(out.flatten(-2) * len(window) ** -0.5)
 
     def __init__(
         self,
@@ -149,6 +138,17 @@ class Local(Matrix):
             raise ValueError(f"reach must be below half of the side, {self.side}, not {reach}")
         self.multiplications = self.side**2 * (2 * self.reach + 1)
 
+    def forward(self, tokens: Tensor) -> Tensor:
+        M = self.proj_in(tokens).unflatten(-1, (self.side, self.side))
+        (y, x), (dx, dy) = _grid(M), self.states(M)
+        if self.move == "arms":
+            rows, columns = _read(M, y + dy, x), _read(M, y, x + dx)
+        else:
+            rows = columns = _read(M, y + dy, x + dx)
+        window = range(-self.reach, self.reach + 1)
+        out = reduce(torch.add, (rows.roll(-d, -1) * columns.roll(-d, -2) for d in window))
+        return self.proj_out(out.flatten(-2) * len(window) ** -0.5)
+
 
 class Queens(Matrix):
     """A matrix product that keeps only the cells (y, p[y]) of queens that do not attack each other.
@@ -159,14 +159,6 @@ class Queens(Matrix):
     . . Q .      Each block draws p from a pool at every step, unless placement fixes the entry.
     """
 
-    def forward(self, tokens: Tensor) -> Tensor:
-        M = self.proj_in(tokens).unflatten(-1, (self.side, self.side))
-        (y, x), p = _grid(M), self.states(M)
-        out = _read(M, y, p[y]) * _read(M, p[y], x)
-        if self.sides == 2:
-            out = out * (x == p[p[y]])
-        return self.proj_out(out.flatten(-2))
-
     def __init__(
         self, n_embd: int, side: int | None = None, sides: int = 1, placement: int | None = None
     ) -> None:
@@ -175,11 +167,17 @@ class Queens(Matrix):
         _one_of("sides", sides, (1, 2))
         pool = _queens_pool(_whole("a queens mask's side", side, least=4))
         if placement is not None:
-            if _whole("placement", placement, least=0) >= len(pool):
-                raise ValueError(f"placement must be below {len(pool)}, the size of this pool")
-            pool = [pool[placement]]
+            pool = [pool[_whole("placement", placement, least=0, most=len(pool) - 1)]]
         self.states = _States(torch.tensor(pool, device="cpu"), "random_per_block")
         self.sides, self.multiplications = sides, side**2 if sides == 1 else side
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        M = self.proj_in(tokens).unflatten(-1, (self.side, self.side))
+        (y, x), p = _grid(M), self.states(M)
+        out = _read(M, y, p[y]) * _read(M, p[y], x)
+        if self.sides == 2:
+            out = out * (x == p[p[y]])
+        return self.proj_out(out.flatten(-2))
 
 
 @cache
@@ -237,21 +235,6 @@ class Triangle(nn.Module):
 
     sweeps = 3
 
-    def formula(self, h: Tensor) -> Tensor:
-        """(..., side) -> (..., 3 * side)"""
-        i, j, k = self.cells.to(h.device).T  # the coordinates of each cell
-        W = self.weight.flatten() * self.masks.to(h.device)  # its weight, in each sweep that has it
-        y0 = _sum_by(i, W[0] * h[..., j] * h[..., k], self.side)
-        y1 = _sum_by(j, W[1] * h[..., i] * h[..., k], self.side)
-        y2 = _sum_by(k, W[2] * h[..., i] * h[..., j], self.side)
-        return torch.cat([y0, y1, y2], -1)
-
-    def forward(self, x: Tensor) -> Tensor:
-        h = self.proj_in(x).unflatten(-1, (self.heads, self.side))
-        y = self.formula(h) if _needs_formula(h) else self.sweep(h, self.weight)  # the same, fast
-        loudness = self.states(y).repeat_interleave(self.side) * self.loudness(y)
-        return self.proj_out((y * loudness.to(y.dtype)).flatten(-2))
-
     def __init__(
         self,
         n_embd: int,
@@ -274,21 +257,34 @@ class Triangle(nn.Module):
             own = {"open": n * (n + 1) // 2, "wrap": n * n, "window": 15 * n * n // 16}
             return 4 * n_embd * heads * n + own[layout]
 
-        self.heads, self.profile, self.n_states = _heads(heads, n_embd), profile, len(table)
+        self.heads, self.n_states = _whole("heads", heads, most=4 * n_embd), len(table)
         self.side = n = _side(side, n_embd, weights, most=2048)
         self.cells, self.masks = _triangle(n, layout)
         self.proj_in = nn.Linear(n_embd, heads * n, bias=False)
         self.weight = nn.Parameter(torch.empty((n, n) if layout == "wrap" else (len(self.cells),)))
         self.sweep = _Polynomial(_triangle_terms, n, layout)
-        self.states = _States(table, order, resting=table.new_ones(3))
         self.proj_out = nn.Linear(heads * 3 * n, n_embd, bias=False)
         fan_in = self.cells[self.masks[0], 0].bincount().repeat(3)  # products that a line collects
-        self.fan_in, self.loudness = (
-            fan_in.repeat(heads),
-            _Table(_PROFILES[profile](fan_in.double())),
-        )
+        self.fan_in = fan_in.repeat(heads)
+        loudness = _PROFILES[profile](fan_in.double())
+        by_state = table.repeat_interleave(n, 1) * loudness  # (state, sweep and line)
+        self.states = _States(by_state.float(), order, resting=loudness.float())
         self.multiplications = 2 * heads * int(self.masks.sum())
         self.reset_parameters()
+
+    def formula(self, h: Tensor) -> Tensor:
+        """(..., side) -> (..., 3 * side)"""
+        i, j, k = self.cells.to(h.device).T  # the coordinates of each cell
+        W = self.weight.flatten() * self.masks.to(h.device)  # its weight, in each sweep that has it
+        y0 = _sum_by(i, W[0] * h[..., j] * h[..., k], self.side)
+        y1 = _sum_by(j, W[1] * h[..., i] * h[..., k], self.side)
+        y2 = _sum_by(k, W[2] * h[..., i] * h[..., j], self.side)
+        return torch.cat([y0, y1, y2], -1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        h = self.proj_in(x).unflatten(-1, (self.heads, self.side))
+        y = self.formula(h) if _needs_formula(h) else self.sweep(h, self.weight)  # the same, fast
+        return self.proj_out((y * self.states(y).to(y.dtype)).flatten(-2))
 
     def reset_parameters(self) -> None:
         nn.init.normal_(self.weight, std=1 / self.side)
@@ -333,6 +329,24 @@ class Square(nn.Module):
 
     sweeps = 4
 
+    def __init__(
+        self, n_embd: int, side: int | None = None, product: str = "triple", heads: int = 1
+    ) -> None:
+        super().__init__()
+        _one_of("product", product, ("triple", "pairs"))
+        self.heads, self.product = _whole("heads", heads, most=4 * n_embd), product
+        n = _side(side, n_embd, lambda n: 5 * n_embd * heads * n + n * n, most=1023)
+        if side is not None and side % 2 == 0:
+            raise ValueError(f"a square's side must be odd, not {side}")
+        self.side = n = n if n % 2 else n - 1
+        self.scale, self.cells = 1.0 if product == "triple" else 3**-0.5, _square(n)
+        self.proj_in = nn.Linear(n_embd, heads * n, bias=False)
+        self.weight = nn.Parameter(torch.empty(n, n))
+        self.sweep = _Polynomial(_square_terms, n, 3 if product == "triple" else 2)
+        self.proj_out = nn.Linear(heads * 4 * n, n_embd, bias=False)
+        self.multiplications = (12 if product == "triple" else 16) * heads * n * n
+        self.reset_parameters()
+
     def formula(self, h: Tensor) -> Tensor:
         """(..., side) -> (..., 4 * side)"""
         W, lines, y = self.scale * self.weight.flatten(), self.cells.to(h.device).unbind(1), []
@@ -346,24 +360,6 @@ class Square(nn.Module):
         h = self.proj_in(x).unflatten(-1, (self.heads, self.side))
         y = self.formula(h) if _needs_formula(h) else self.sweep(h, self.scale * self.weight)
         return self.proj_out(y.flatten(-2))
-
-    def __init__(
-        self, n_embd: int, side: int | None = None, product: str = "triple", heads: int = 1
-    ) -> None:
-        super().__init__()
-        _one_of("product", product, ("triple", "pairs"))
-        self.heads, self.product = _heads(heads, n_embd), product
-        n = _side(side, n_embd, lambda n: 5 * n_embd * heads * n + n * n, most=1023)
-        if side is not None and side % 2 == 0:
-            raise ValueError(f"a square's side must be odd, not {side}")
-        self.side = n = n if n % 2 else n - 1
-        self.scale, self.cells = 1.0 if product == "triple" else 3**-0.5, _square(n)
-        self.proj_in = nn.Linear(n_embd, heads * n, bias=False)
-        self.weight = nn.Parameter(torch.empty(n, n))
-        self.sweep = _Polynomial(_square_terms, n, 3 if product == "triple" else 2)
-        self.proj_out = nn.Linear(heads * 4 * n, n_embd, bias=False)
-        self.multiplications = (12 if product == "triple" else 16) * heads * n * n
-        self.reset_parameters()
 
     def reset_parameters(self) -> None:
         nn.init.normal_(self.weight, std=1 / self.side)
@@ -390,17 +386,6 @@ class Hex(nn.Module):
     start="normal", which is N(0, 1 / fan-in), and bias="after", which is added to y instead.
     """
 
-    def formula(self, x: Tensor) -> Tensor:
-        near = _read_cells(x, self.near, len(self.bias))  # (..., cell, 7 * channels)
-        h = torch.einsum("coi,...ci->...co", self.proj_in.by_cell(), near)  # each cell's own A
-        h = h * self.loudness(h).to(h.dtype)
-        a, b = (h + self.bias if self.bias_first else h).chunk(2, dim=-1)
-        return self.proj_out((F.silu(a) * b).reshape(-1, len(self.rings))).reshape(x.shape)
-
-    def forward(self, x: Tensor) -> Tensor:
-        y = self.formula(x) if _needs_formula(x) else _hex_with_tokens_last(self, x)
-        return y if self.bias_first else y + self.bias.flatten().to(y.dtype)
-
     def __init__(
         self,
         n_embd: int,
@@ -416,29 +401,35 @@ class Hex(nn.Module):
         _one_of("normalize", normalize, (False, True))
         _one_of("start", start, ("uniform", "normal"))
         _one_of("bias", bias, ("before", "after"))
-        if radius is None:
-            radius = next((r for r, c in _LEVELS if _hexagon_size(r) * c == n_embd), None)
-        if radius is None or n_embd % _hexagon_size(_whole("radius", radius)):
-            raise ValueError(f"hex needs a level of a pyramid; width {n_embd} is not a hexagon")
-        cells = _hexagon(radius)
+        cells = _hexagon(_radius(radius, n_embd))
         channels = n_embd // len(cells)
         hidden = _whole("multiplier", multiplier) * channels
-        self.radius, self.normalize, self.start = radius, normalize, start
-        self.bias_first = bias == "before"
+        self.normalize, self.start, self.bias_first = normalize, start, bias == "before"
         steps = [(0, 0), (1, 0), (0, 1), (-1, 1), (-1, 0), (0, -1), (1, -1)]
         self.near = _numbers(cells, [[(q + a, r + b) for a, b in steps] for q, r in cells])
         self.neighbours = _cell_reader(self.near, len(cells))
         self.proj_in = _CellLinear(len(cells), 7 * channels, 2 * hidden, shared)
-        self.bias = nn.Parameter(
-            torch.empty(len(cells), 2 * hidden if self.bias_first else channels)
-        )
+        biases = 2 * hidden if self.bias_first else channels
+        self.bias = nn.Parameter(torch.empty(len(cells), biases))
         self.proj_out = _CellLinear(len(cells), hidden, channels, shared)
         rings = torch.tensor([max(abs(q), abs(r), abs(q + r)) for q, r in cells], device="cpu")
-        self.rings, self.present = rings.repeat_interleave(hidden), (self.near < len(cells)).sum(1)
-        self.loudness = _Table((7 / self.present[:, None].double()) ** (0.5 if normalize else 0))
+        self.rings, present = rings.repeat_interleave(hidden), (self.near < len(cells)).sum(1)
+        loudness = (7 / present[:, None].double()) ** (0.5 if normalize else 0)
+        self.loudness = _Table(loudness.float())
         repeats = (len(cells) - 1) * 15 * channels * hidden if shared else 0  # of A and C
         self.multiplications = len(cells) * hidden + repeats
         self.reset_parameters()
+
+    def formula(self, x: Tensor) -> Tensor:
+        near = _read_cells(x, self.near, len(self.bias))  # (..., cell, 7 * channels)
+        h = torch.einsum("coi,...ci->...co", self.proj_in.by_cell(), near)  # each cell's own A
+        h = h * self.loudness(h).to(h.dtype)
+        a, b = (h + self.bias if self.bias_first else h).chunk(2, dim=-1)
+        return self.proj_out((F.silu(a) * b).reshape(-1, len(self.rings))).reshape(x.shape)
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = self.formula(x) if _needs_formula(x) else _hex_with_tokens_last(self, x)
+        return y if self.bias_first else y + self.bias.flatten().to(y.dtype)
 
     def reset_parameters(self) -> None:
         nn.init.zeros_(self.bias)
@@ -515,13 +506,14 @@ FFNS: dict[str, Callable[..., nn.Module]] = {
 
 
 @torch.no_grad()
-def match_scale(layer: Any, host_ffn: nn.Module, n_embd: int) -> nn.Module:
-    """Rescale a new layer, so that its output starts as large as that of the one it replaces."""
+def match_scale(layer: Any, host_ffn: nn.Module, n_embd: int, x: Tensor | None = None) -> nn.Module:
+    """Rescale a new layer, so that on a typical token of x it is as loud as the one it replaces."""
     layer.to(next(host_ffn.parameters()))  # its device and precision
     weight = getattr(layer, "weight", layer.proj_out.weight)  # the output is linear in either
-    x = torch.randn(1, 64, n_embd).to(weight)  # as large as what a LayerNorm gives
+    x = (torch.randn(1, 64, n_embd) if x is None else x).to(weight)  # as from a fresh LayerNorm
     was_training = host_ffn.training
-    weight *= host_ffn.eval()(x).std() / layer(x).std()  # dropout would inflate it
+    theirs, ours = host_ffn.eval()(x).std(-1), layer(x).std(-1)  # dropout would inflate theirs
+    weight *= theirs.median() / ours.median()  # a few tokens can be far louder than the rest
     host_ffn.train(was_training)
     return layer
 
@@ -541,11 +533,8 @@ class _States(nn.Module):
 
     def __init__(self, table: Tensor, order: str = "cycle", resting: Tensor | None = None) -> None:
         super().__init__()
-        self.table, self.order, self.resting = (
-            table,
-            order,
-            table[0] if resting is None else resting,
-        )
+        self.table, self.order = table, order
+        self.resting = table[0] if resting is None else resting
         self.row = _Table(self.resting.clone())
         self.set_step(None)
 
@@ -565,7 +554,7 @@ class _States(nn.Module):
             row = self.table[random.Random(f"{seed} {step}").randrange(len(self.table))]
         else:
             row = self.table[step % len(self.table)]
-        self.now.copy_(row, non_blocking=True)
+        self.now.copy_(row, non_blocking=True)  # safe on Apple's GPUs only as rows are contiguous
 
 
 # --------------------------------------------------------------------------------- the transformer
@@ -598,7 +587,8 @@ class GPTConfig:
     def __post_init__(self) -> None:
         for name in ("vocab_size", "block_size", "n_layer", "n_head"):
             _whole(name, getattr(self, name))
-        _fraction("dropout", self.dropout)
+        if type(self.dropout) not in (int, float) or not 0 <= self.dropout <= 1:
+            raise ValueError(f"dropout must be a number from 0 to 1, not {self.dropout!r}")
         if self.n_embd is not None and self.levels is not None:
             raise ValueError("give n_embd for a flat model or levels for a pyramid, not both")
         if len(_levels(self)) > self.n_layer:
@@ -635,9 +625,8 @@ class _Block(nn.Module):
         self.ffn, rezero = _build_ffn(spec, level)
         self.ffn_norm = nn.Identity() if self.ffn is None else nn.LayerNorm(_width(level))
         gains = (_width(level),) if rezero == "channel" else ()
-        self.gain = nn.Parameter(torch.empty(gains)) if rezero else None
+        self.gain = nn.Parameter(torch.zeros(gains)) if rezero else None
         self.drop = nn.Dropout(config.dropout)
-        self.reset_parameters()
 
     def reset_parameters(self) -> None:
         if self.gain is not None:  # ReZero (Bachlechner et al. 2020): the layer starts switched off
@@ -658,14 +647,6 @@ class _Bottleneck(nn.Module):
     cell asked for beyond the old radius counts as zero.
     """
 
-    def formula(self, x: Tensor) -> Tensor:
-        three = _read_cells(x, self.corners, x.size(-1) // self.channels)
-        return F.linear(three, self.merge.weight).flatten(-2)
-
-    def forward(self, x: Tensor) -> Tensor:
-        merged = self.formula(x) if _needs_formula(x) else _merge_with_tokens_last(self, x)
-        return self.norm(merged + self.bias.flatten())
-
     def __init__(self, fine: tuple[int, int], coarse: tuple[int, int]) -> None:
         super().__init__()
         cells, self.channels = _hexagon(fine[0]), fine[1]
@@ -674,10 +655,17 @@ class _Bottleneck(nn.Module):
         self.corners = _numbers(cells, [[(q, r), (q + 1, r), (q, r + 1)] for q, r in bases])
         self.triangles = _cell_reader(self.corners, len(cells))
         self.merge = _CellLinear(len(bases), 3 * self.channels, coarse[1], shared=True)
-        self.bias = nn.Parameter(torch.empty(len(bases), coarse[1]))
+        self.bias = nn.Parameter(torch.zeros(len(bases), coarse[1]))
         self.norm = nn.LayerNorm(_width(coarse))
         self.multiplications = (len(bases) - 1) * self.merge.weight.numel()  # merge's repeats
-        self.reset_parameters()
+
+    def formula(self, x: Tensor) -> Tensor:
+        three = _read_cells(x, self.corners, x.size(-1) // self.channels)
+        return F.linear(three, self.merge.weight).flatten(-2)
+
+    def forward(self, x: Tensor) -> Tensor:
+        merged = self.formula(x) if _needs_formula(x) else _merge_with_tokens_last(self, x)
+        return self.norm(merged + self.bias.flatten())
 
     def reset_parameters(self) -> None:
         nn.init.zeros_(self.bias)
@@ -749,12 +737,17 @@ def _build_ffn(spec: Any, level: tuple[int, int]) -> tuple[nn.Module | None, boo
     options = dict(spec) if isinstance(spec, dict) else {"kind": spec}
     kind, rezero = options.pop("kind", None), options.pop("rezero", False)
     _one_of("rezero", rezero, (False, True, "channel"))
-    make = kind if callable(kind) else _known_kind(kind, options)
+    if not callable(kind):
+        _one_of("the ffn's kind", kind, FFNS)
+        known = [*inspect.signature(FFNS[kind]).parameters, "rezero"][1:]
+        for name in options:
+            _one_of(f"an option of {kind}", name, known)
     if kind == "hex" and level[0] > 0:
         options.setdefault("radius", level[0])
     sized_as = "matrix" if kind in ("staircase", "queens", "local") else kind
     if (size := _LEVELS.get(level, {}).get(sized_as)) and options.get("heads", 1) == 1:
         options.setdefault("multiplier" if kind == "hex" else "side", size)
+    make = kind if callable(kind) else FFNS[kind]
     return make(_width(level), **options), rezero
 
 
@@ -1039,10 +1032,8 @@ class _Banded(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None]:
         h, folded, factors = ctx.saved_tensors
-        h, g = (
-            h.T.contiguous(),
-            grad.T.contiguous().view(folded.size(2), -1, len(h)).transpose(0, 1),
-        )
+        g = grad.T.contiguous().view(folded.size(2), -1, len(h)).transpose(0, 1)
+        h = h.T.contiguous()
         d_h, d_folded = grad.new_zeros(h.shape), grad.new_zeros(folded.shape)
         for a, b, n in ctx.bands:
             indices = factors[a:b, :n].unbind(2)
@@ -1070,7 +1061,8 @@ class _Table(nn.Module):
     """A tensor that follows from a layer's arguments. table(x) gives it on x's device.
 
     It is made on the CPU, and is no buffer: loaders that build a model on the meta device, as
-    from_pretrained does, would leave a buffer as uninitialised memory.
+    from_pretrained does, would leave a buffer as uninitialised memory. It is never float64, which
+    Apple's GPUs lack.
     """
 
     def __init__(self, values: Tensor) -> None:
@@ -1174,19 +1166,20 @@ def _side(side: int | None, n_embd: int, weights: Callable[[int], int], most: in
     """Check a side, or take the largest that has a 4x MLP's weights, or 0.5% more."""
     if side is None:
         side = next(n for n in itertools.count(1) if weights(n + 1) > 1.005 * 8 * n_embd**2)
-    if _whole("side", side) > most:
-        raise ValueError(f"side must be at most {most}, not {side}; give a smaller one")
-    return side
+    return _whole("side", side, most=most)
 
 
 def _matrix_side(side: int | None, n_embd: int, most: int = 256) -> int:
     return _side(side, n_embd, lambda m: 2 * n_embd * m * m, most)
 
 
-def _heads(heads: int, n_embd: int) -> int:
-    if _whole("heads", heads) > 4 * n_embd:
-        raise ValueError(f"heads must be at most 4 * n_embd = {4 * n_embd}, not {heads}")
-    return heads
+def _radius(radius: int | None, n_embd: int) -> int:
+    """Check the radius of a hexagon of this width, or take that of the page's level."""
+    if radius is None:
+        radius = next((r for r, c in _LEVELS if _hexagon_size(r) * c == n_embd), None)
+    if radius is None or n_embd % _hexagon_size(_whole("radius", radius)):
+        raise ValueError(f"hex needs a level of a pyramid; width {n_embd} is not a hexagon")
+    return radius
 
 
 def _rows(name: str, value: Any, form: str, types: tuple = (int,)) -> Tensor:
@@ -1202,24 +1195,12 @@ def _rows(name: str, value: Any, form: str, types: tuple = (int,)) -> Tensor:
     raise ValueError(f"{name} must be a list of one or more {form}, not {value!r}")
 
 
-def _known_kind(kind: Any, options: dict[str, Any]) -> Callable[..., nn.Module]:
-    _one_of("the ffn's kind", kind, FFNS)
-    known = [*inspect.signature(FFNS[kind]).parameters, "rezero"][1:]
-    for name in options:
-        _one_of(f"an option of {kind}", name, known)
-    return FFNS[kind]
-
-
-def _whole(name: str, value: Any, least: int = 1) -> int:
+def _whole(name: str, value: Any, least: int = 1, most: float = math.inf) -> int:
     if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < least:
         raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}")
+    if int(value) > most:
+        raise ValueError(f"{name} must be at most {most}, not {value}; give a smaller number")
     return int(value)
-
-
-def _fraction(name: str, value: Any) -> float:
-    if type(value) not in (int, float) or not 0 <= value <= 1:
-        raise ValueError(f"{name} must be a number from 0 to 1, not {value!r}")
-    return value
 
 
 def _one_of(name: str, value: Any, choices: Collection) -> None:

@@ -39,22 +39,6 @@ class Triangle(nn.Module):
     heads (ours) cuts h into that many small shapes, which share W: far less work at large widths.
     """
 
-    def formula(self, h: Tensor) -> Tensor:
-        """(..., side) -> (..., sweeps * side)"""
-        i, j, k = self.cells.to(h.device).T  # the coordinates of each cell
-        W, n = self.weight.flatten(), self.side  # and its weight
-        y0 = _sum_by(i, W * h[..., j] * h[..., k], n)
-        y1 = _sum_by(j, W * h[..., i] * h[..., k], n)
-        y2 = _sum_by(k, W * h[..., i] * h[..., j], n)
-        return torch.cat([y0, y1, y2][: self.sweeps], -1)
-
-    def forward(self, x: Tensor) -> Tensor:
-        h = self.proj_in(x).unflatten(-1, (self.heads, self.side))
-        y = self.formula(h) if _needs_formula(h) else self.sweep(h, self.weight)  # the same, fast
-        if self.profile != "flat":
-            y = y * self.loudness(y).to(y.dtype)
-        return self.proj_out(y.flatten(-2))
-
     def __init__(
         self,
         n_embd: int,
@@ -77,12 +61,26 @@ class Triangle(nn.Module):
         self.sweep = _Polynomial(_simplex_terms, n, 3, wrap, sweeps)
         self.proj_out = nn.Linear(heads * sweeps * n, n_embd, bias=False)
         fan_in = self.cells[:, 0].bincount().repeat(sweeps)  # the products that each line collects
-        self.fan_in, self.loudness = (
-            fan_in.repeat(heads),
-            _Table(_PROFILES[profile](fan_in.double())),
-        )
+        self.fan_in = fan_in.repeat(heads)
+        self.loudness = _Table(_PROFILES[profile](fan_in.double()).float())
         self.multiplications = 2 * heads * sweeps * len(self.cells)
         self.reset_parameters()
+
+    def formula(self, h: Tensor) -> Tensor:
+        """(..., side) -> (..., sweeps * side)"""
+        i, j, k = self.cells.to(h.device).T  # the coordinates of each cell
+        W, n = self.weight.flatten(), self.side  # and its weight
+        y0 = _sum_by(i, W * h[..., j] * h[..., k], n)
+        y1 = _sum_by(j, W * h[..., i] * h[..., k], n)
+        y2 = _sum_by(k, W * h[..., i] * h[..., j], n)
+        return torch.cat([y0, y1, y2][: self.sweeps], -1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        h = self.proj_in(x).unflatten(-1, (self.heads, self.side))
+        y = self.formula(h) if _needs_formula(h) else self.sweep(h, self.weight)  # the same, fast
+        if self.profile != "flat":
+            y = y * self.loudness(y).to(y.dtype)
+        return self.proj_out(y.flatten(-2))
 
     def reset_parameters(self) -> None:
         nn.init.normal_(self.weight, std=1 / self.side)
@@ -121,6 +119,17 @@ class Tetrahedron(nn.Module):
 
     sweeps = 4
 
+    def __init__(self, n_embd: int, side: int | None = None, heads: int = 1) -> None:
+        super().__init__()
+        n = _side(side, n_embd, heads, 4, lambda n: math.comb(n + 2, 3))
+        self.side, self.heads, self.cells = n, heads, _simplex(n, 4)
+        self.proj_in = nn.Linear(n_embd, heads * n, bias=False)
+        self.weight = nn.Parameter(torch.empty(len(self.cells)))
+        self.sweep = _Polynomial(_simplex_terms, n, 4, False, 4)
+        self.proj_out = nn.Linear(heads * 4 * n, n_embd, bias=False)
+        self.multiplications = 12 * heads * len(self.cells)
+        self.reset_parameters()
+
     def formula(self, h: Tensor) -> Tensor:
         """(..., side) -> (..., 4 * side)"""
         lines = self.cells.to(h.device).T  # i, j, k and l of each cell
@@ -132,17 +141,6 @@ class Tetrahedron(nn.Module):
         h = self.proj_in(x).unflatten(-1, (self.heads, self.side))
         y = self.formula(h) if _needs_formula(h) else self.sweep(h, self.weight)
         return self.proj_out(y.flatten(-2))
-
-    def __init__(self, n_embd: int, side: int | None = None, heads: int = 1) -> None:
-        super().__init__()
-        n = _side(side, n_embd, heads, 4, lambda n: math.comb(n + 2, 3))
-        self.side, self.heads, self.cells = n, heads, _simplex(n, 4)
-        self.proj_in = nn.Linear(n_embd, heads * n, bias=False)
-        self.weight = nn.Parameter(torch.empty(len(self.cells)))
-        self.sweep = _Polynomial(_simplex_terms, n, 4, False, 4)
-        self.proj_out = nn.Linear(heads * 4 * n, n_embd, bias=False)
-        self.multiplications = 12 * heads * len(self.cells)
-        self.reset_parameters()
 
     def reset_parameters(self) -> None:
         nn.init.normal_(self.weight, std=self.side**-2)
@@ -161,6 +159,17 @@ class Cube(nn.Module):
 
     sweeps = 3
 
+    def __init__(self, n_embd: int, side: int | None = None, heads: int = 1) -> None:
+        super().__init__()
+        n = _side(side, n_embd, heads, 3, lambda n: n**3)
+        self.side, self.heads = n, heads
+        self.proj_in = nn.Linear(n_embd, heads * n, bias=False)
+        self.weight = nn.Parameter(torch.empty(n, n, n))
+        self.sweep = _CubeSweeps(n)
+        self.proj_out = nn.Linear(heads * 3 * n, n_embd, bias=False)
+        self.multiplications = 6 * heads * n**3
+        self.reset_parameters()
+
     def formula(self, h: Tensor) -> Tensor:
         """(..., side) -> (..., 3 * side)"""
         W, hi, hj = self.weight.flatten(0, 1), h[..., :, None], h[..., None, :]  # W: (i and j, k)
@@ -173,17 +182,6 @@ class Cube(nn.Module):
         plain = _needs_formula(h) or h.numel() <= 64 * self.side  # few tokens repay no folding
         y = self.formula(h) if plain else self.sweep(h, self.weight)
         return self.proj_out(y.flatten(-2))
-
-    def __init__(self, n_embd: int, side: int | None = None, heads: int = 1) -> None:
-        super().__init__()
-        n = _side(side, n_embd, heads, 3, lambda n: n**3)
-        self.side, self.heads = n, heads
-        self.proj_in = nn.Linear(n_embd, heads * n, bias=False)
-        self.weight = nn.Parameter(torch.empty(n, n, n))
-        self.sweep = _CubeSweeps(n)
-        self.proj_out = nn.Linear(heads * 3 * n, n_embd, bias=False)
-        self.multiplications = 6 * heads * n**3
-        self.reset_parameters()
 
     def reset_parameters(self) -> None:
         nn.init.normal_(self.weight, std=self.side**-1.5)
@@ -207,32 +205,6 @@ class HexConv(nn.Module):
     proposal), so that the layer may learn to do without its outer rings.
     """
 
-    def formula(self, h: Tensor) -> Tensor:
-        """(..., cells of a then cells of b) -> (..., cells of the result)"""
-        a, b = h.chunk(2, dim=-1)
-        products = a[..., :, None] * b[..., None, :]  # every cell of a with every cell of b
-        place = self.places_in(h)  # cells lie on a circle, so that adding cells adds their places
-        lands = (place[:, None] + place[None, :]) % self.length
-        return _sum_by(lands.flatten(), products.flatten(-2), self.length)[..., self.places_out(h)]
-
-    def convolve(self, h: Tensor) -> Tensor:
-        """The same, fast: on the circle it is a cyclic convolution, which an FFT does."""
-        if _needs_formula(h):
-            return self.formula(h)
-        a, b = _wide(h).chunk(2, dim=-1)
-        return _Convolve.apply(a, b, self.places_in(h), self.places_out(h), self.length).to(h.dtype)
-
-    def forward(self, x: Tensor) -> Tensor:
-        y = self.convolve(self.proj_in(x))
-        if self.fan_in_power:
-            y = y * self.collected(y).to(y.dtype) ** -self.fan_in_power
-        if self.training and self.ring_dropout:
-            tokens = (*y.shape[:-1], 1)
-            spared = torch.rand(tokens, device=y.device) >= self.ring_dropout
-            last_ring = torch.randint(self.outer_ring, tokens, device=y.device)
-            y = y * (spared | (self.ring(y) <= last_ring))
-        return self.proj_out(y)
-
     def __init__(
         self,
         n_embd: int,
@@ -248,12 +220,34 @@ class HexConv(nn.Module):
         growth = 1 if wrap else 2
         if radius is None:
             radius = _fit(n_embd, lambda r: n_embd * sum(map(_hexagon_size, (r, r, growth * r))))
-        if _whole("radius", radius) > 64:
-            raise ValueError(f"radius must be at most 64, not {radius}")
-        self.radius, self.wrap = radius, wrap
+        self.radius, self.wrap = _whole("radius", radius, most=64), wrap
         self._lay_out(outer_ring=growth * radius)
         self.proj_in = nn.Linear(n_embd, 2 * _hexagon_size(radius), bias=False)
         self.proj_out = nn.Linear(len(self.rings), n_embd, bias=False)
+
+    def formula(self, h: Tensor) -> Tensor:
+        """(..., cells of a then cells of b) -> (..., cells of the result)"""
+        a, b = h.chunk(2, dim=-1)
+        products = a[..., :, None] * b[..., None, :]  # every cell of a with every cell of b
+        place = self.places_in(h)  # cells lie on a circle, so that adding cells adds their places
+        lands = (place[:, None] + place[None, :]) % self.length
+        return _sum_by(lands.flatten(), products.flatten(-2), self.length)[..., self.places_out(h)]
+
+    def forward(self, x: Tensor) -> Tensor:
+        h = self.proj_in(x)
+        if _needs_formula(h):
+            y = self.formula(h)
+        else:  # the same, fast: on the circle it is a cyclic convolution, which an FFT does
+            a, b = _wide(h).chunk(2, dim=-1)
+            y = _Convolve.apply(a, b, self.places_in(h), self.places_out(h), self.length).type_as(h)
+        if self.fan_in_power:
+            y = y * self.collected(y).to(y.dtype) ** -self.fan_in_power
+        if self.training and self.ring_dropout:
+            tokens = (*y.shape[:-1], 1)
+            spared = torch.rand(tokens, device=y.device) >= self.ring_dropout
+            last_ring = torch.randint(self.outer_ring, tokens, device=y.device)
+            y = y * (spared | (self.ring(y) <= last_ring))
+        return self.proj_out(y)
 
     def _lay_out(self, outer_ring: int) -> None:
         self.length, places_in, places_out = _circle(self.radius, self.wrap, outer_ring)
@@ -266,8 +260,7 @@ class HexConv(nn.Module):
 
     def trim(self, rings: int) -> "HexConv":
         """Drop the result's outer rings for good: proj_out shrinks, and so may the FFTs."""
-        if _whole("rings", rings) >= self.outer_ring:
-            raise ValueError(f"rings must be below {self.outer_ring}, not {rings}")
+        _whole("rings", rings, most=self.outer_ring - 1)
         kept = self.proj_out.weight[:, self.rings <= self.outer_ring - rings]
         self.proj_out.weight, self.proj_out.in_features = nn.Parameter(kept), kept.size(1)
         self._lay_out(self.outer_ring - rings)
@@ -349,13 +342,14 @@ FFNS: dict[str, Callable[..., nn.Module]] = {
 
 
 @torch.no_grad()
-def match_scale(layer: Any, host_ffn: nn.Module, n_embd: int) -> nn.Module:
-    """Rescale a new layer, so that its output starts as large as that of the one it replaces."""
+def match_scale(layer: Any, host_ffn: nn.Module, n_embd: int, x: Tensor | None = None) -> nn.Module:
+    """Rescale a new layer, so that on a typical token of x it is as loud as the one it replaces."""
     layer.to(next(host_ffn.parameters()))  # its device and precision
     weight = getattr(layer, "weight", layer.proj_out.weight)  # the output is linear in either
-    x = torch.randn(1, 64, n_embd).to(weight)  # as large as what a LayerNorm gives
+    x = (torch.randn(1, 64, n_embd) if x is None else x).to(weight)  # as from a fresh LayerNorm
     was_training = host_ffn.training
-    weight *= host_ffn.eval()(x).std() / layer(x).std()  # dropout would inflate it
+    theirs, ours = host_ffn.eval()(x).std(-1), layer(x).std(-1)  # dropout would inflate theirs
+    weight *= theirs.median() / ours.median()  # a few tokens can be far louder than the rest
     host_ffn.train(was_training)
     return layer
 
@@ -412,9 +406,8 @@ class _Block(nn.Module):
         self.ffn, rezero = _build_ffn(spec, config.n_embd)
         self.ffn_norm = nn.Identity() if self.ffn is None else nn.LayerNorm(config.n_embd)
         gains = (config.n_embd,) if rezero == "channel" else ()
-        self.gain = nn.Parameter(torch.empty(gains)) if rezero else None
+        self.gain = nn.Parameter(torch.zeros(gains)) if rezero else None
         self.drop = nn.Dropout(config.dropout)
-        self.reset_parameters()
 
     def reset_parameters(self) -> None:
         if self.gain is not None:  # ReZero (Bachlechner et al. 2020): the layer starts switched off
@@ -434,9 +427,8 @@ class GPT(nn.Module):
     def __init__(self, config: GPTConfig) -> None:
         super().__init__()
         self.config = config
-        specs = (
-            config.ffn if isinstance(config.ffn, list | tuple) else [config.ffn] * config.n_layer
-        )
+        ffn = config.ffn
+        specs = ffn if isinstance(ffn, list | tuple) else [ffn] * config.n_layer
         self.token_embedding = nn.Embedding(config.vocab_size, config.n_embd)
         self.position_embedding = nn.Embedding(config.block_size, config.n_embd)
         self.drop = nn.Dropout(config.dropout)
@@ -459,17 +451,6 @@ class GPT(nn.Module):
         for block in self.blocks:
             x = block(x)
         return self.head(self.norm(x))
-
-
-def _build_ffn(spec: Any, n_embd: int) -> tuple[nn.Module | None, bool | str]:
-    """The layer that one entry of GPTConfig.ffn asks for, and whether it has a gain."""
-    if spec is None:
-        return None, False
-    options = dict(spec) if isinstance(spec, dict) else {"kind": spec}
-    kind, rezero = options.pop("kind", None), options.pop("rezero", False)
-    _one_of("rezero", rezero, (False, True, "channel"))
-    make = kind if callable(kind) else _known_kind(kind, options)
-    return make(n_embd, **options), rezero
 
 
 # ==================================================================================================
@@ -536,9 +517,7 @@ class _Convolve(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None, None]:
         a, b, A, B, given, read = ctx.saved_tensors
-        if (
-            torch.is_grad_enabled()
-        ):  # for a second derivative, autograd must see whence A and B came
+        if torch.is_grad_enabled():  # for a second derivative, autograd must see how A and B arose
             A, B = _spectrum(a, given, ctx.length), _spectrum(b, given, ctx.length)
         G = _spectrum(grad, read, ctx.length)
         d_a, d_b = (_cells(G * other.conj(), given, ctx.length) for other in (B, A))
@@ -766,10 +745,8 @@ class _Banded(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None]:
         h, folded, factors = ctx.saved_tensors
-        h, g = (
-            h.T.contiguous(),
-            grad.T.contiguous().view(folded.size(2), -1, len(h)).transpose(0, 1),
-        )
+        g = grad.T.contiguous().view(folded.size(2), -1, len(h)).transpose(0, 1)
+        h = h.T.contiguous()
         d_h, d_folded = grad.new_zeros(h.shape), grad.new_zeros(folded.shape)
         for a, b, n in ctx.bands:
             indices = factors[a:b, :n].unbind(2)
@@ -797,7 +774,8 @@ class _Table(nn.Module):
     """A tensor that follows from a layer's arguments. table(x) gives it on x's device.
 
     It is made on the CPU, and is no buffer: loaders that build a model on the meta device, as
-    from_pretrained does, would leave a buffer as uninitialised memory.
+    from_pretrained does, would leave a buffer as uninitialised memory. It is never float64, which
+    Apple's GPUs lack.
     """
 
     def __init__(self, values: Tensor) -> None:
@@ -903,8 +881,7 @@ def _side(
     side: int | None, n_embd: int, heads: int, sweeps: int, cells: Callable[[int], int]
 ) -> int:
     """Check a shape's side, or fit one to the budget of a 4x MLP."""
-    if _whole("heads", heads) > 4 * n_embd:
-        raise ValueError(f"heads must be at most 4 * n_embd = {4 * n_embd}, not {heads}")
+    _whole("heads", heads, most=4 * n_embd)
     if side is None:
         side = _fit(n_embd, lambda n: n_embd * heads * n * (1 + sweeps) + cells(n))
     if cells(_whole("side", side)) > _MAX_CELLS:
@@ -917,17 +894,27 @@ def _fit(n_embd: int, weights: Callable[[int], int]) -> int:
     return next(n for n in itertools.count(1) if weights(n + 1) > 1.005 * 8 * n_embd**2)
 
 
-def _known_kind(kind: Any, options: dict[str, Any]) -> Callable[..., nn.Module]:
-    _one_of("the ffn's kind", kind, FFNS)
-    known = [*inspect.signature(FFNS[kind]).parameters, "rezero"][1:]
-    for name in options:
-        _one_of(f"an option of {kind}", name, known)
-    return FFNS[kind]
+def _build_ffn(spec: Any, n_embd: int) -> tuple[nn.Module | None, bool | str]:
+    """The layer that one entry of GPTConfig.ffn asks for, and whether it has a gain."""
+    if spec is None:
+        return None, False
+    options = dict(spec) if isinstance(spec, dict) else {"kind": spec}
+    kind, rezero = options.pop("kind", None), options.pop("rezero", False)
+    _one_of("rezero", rezero, (False, True, "channel"))
+    if not callable(kind):
+        _one_of("the ffn's kind", kind, FFNS)
+        known = [*inspect.signature(FFNS[kind]).parameters, "rezero"][1:]
+        for name in options:
+            _one_of(f"an option of {kind}", name, known)
+        kind = FFNS[kind]
+    return kind(n_embd, **options), rezero
 
 
-def _whole(name: str, value: Any, least: int = 1) -> int:
+def _whole(name: str, value: Any, least: int = 1, most: float = math.inf) -> int:
     if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < least:
         raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}")
+    if int(value) > most:
+        raise ValueError(f"{name} must be at most {most}, not {value}; give a smaller number")
     return int(value)
 
 
