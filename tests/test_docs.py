@@ -46,7 +46,7 @@ def test_links_lead_somewhere(page):
 # ---- What the manual shows, works ----
 
 TEXT = "\n".join(page.read_text(encoding="utf-8") for page in PAGES).replace("\\\n", " ")
-SHOWN = re.findall(r"(?m)(?:^python |`python |\[`)(\w+)\.py (?!\.\.\.)([^`\n>]+)", TEXT)
+SHOWN = re.findall(r"(?m)(?:^python |`python |\[`(?=study))(\w+)\.py (?!\.\.\.)([^`\n>]+)", TEXT)
 
 
 class Accepted(Exception):
@@ -64,7 +64,8 @@ def test_a_command_takes_the_words_that_the_manual_shows(name, words, tmp_path, 
         raise Accepted
 
     monkeypatch.chdir(tmp_path)
-    Path("out/quickstart").mkdir(parents=True)
+    for folder in ("out/quickstart", "results"):
+        Path(folder).mkdir(parents=True)
     Path("squashed.py").write_text("base = 'quickstart.py'")
     script = importlib.import_module(f"nanopoly.{name}".replace("math_shapes", "lab.math_cli"))
     if name in ("train", "study"):

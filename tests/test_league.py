@@ -84,9 +84,9 @@ def test_a_stage_stores_the_study_that_it_has_just_run(results, monkeypatch):
     monkeypatch.setattr(run_league.study, "main", run)
     monkeypatch.chdir(results)
     with pytest.raises(ValueError, match="leave out --out_dir"):
-        run_league._run_and_store("league_half.py", ["--out_dir=elsewhere"])
+        run_league.run_and_store("league_half.py", ["--out_dir=elsewhere"])
     assert not (results / "league_half").exists()
-    assert run_league._run_and_store("league_half.py", ["--jobs=4"])["runs"]
+    assert run_league.run_and_store("league_half.py", ["--jobs=4"])["runs"]
     assert (results / "league_half/study.md").read_text() == "--jobs=4"
 
 

@@ -1,4 +1,4 @@
-"""Layers and Muon compute what they did at commit 3ba814c. Never make tests/released again: add to it."""
+"""Layers and Muon compute what they did at commit 3ba814c. tests/released is never remade."""
 
 import json
 import shutil

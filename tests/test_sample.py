@@ -45,11 +45,11 @@ def test_temperature_top_k_and_seed(sampled, trained):
     assert "not negative" in refusal(sample, f"--out_dir={trained}", "--temperature=-1")
 
 
-def test_printing_to_an_ascii_terminal_never_raises(trained, monkeypatch):
+def test_a_sample_is_utf_8_whatever_the_locale(trained, monkeypatch):
     terminal = io.TextIOWrapper(io.BytesIO(), encoding="ascii")
     monkeypatch.setattr(sys, "stdout", terminal)
     run(sample, f"--out_dir={trained}", "--start=the caf", "--temperature=0")
-    assert terminal.buffer.getvalue().startswith(b"the caf?")
+    assert terminal.buffer.getvalue().startswith("the café".encode())
 
 
 def test_a_character_split_over_tokens_is_printed_whole(tiny, tmp_path, capsys):

@@ -4,6 +4,7 @@ import re
 import shutil
 import signal
 import subprocess
+import sys
 import time
 from unittest import mock
 
@@ -256,7 +257,7 @@ def test_mistakes_show_before_any_training(config, tiny, tmp_path, launched, fla
 
 @pytest.mark.slow
 def test_a_crashed_run_is_a_row_and_an_error(config, tiny, tmp_path, launched, monkeypatch):
-    monkeypatch.setattr(train, "get_batch", lambda *args: (tmp_path / "nowhere").read_text())
+    monkeypatch.setattr(train, "get_batch", lambda *args: sys.exit("killed"))
     assert "log.txt" in refusal(study, config, *tiny, "--arms=mlp", f"--out_dir={tmp_path}")
     assert "failed in 2 of 2 seeds" in (tmp_path / "study.md").read_text(encoding="utf-8")
 

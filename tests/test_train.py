@@ -195,7 +195,7 @@ def one_step(tiny, tmp_path):
                 *flags,
                 f"--out_dir={tmp_path}",
             )
-        before = build_model(Config(**load_checkpoint(tmp_path)["config"]), 21).state_dict()
+        before = build_model(Config(**load_checkpoint(tmp_path)["config"]), 20).state_dict()
         return torch.cat(seen), before, weights_in(tmp_path)
 
     return one_step

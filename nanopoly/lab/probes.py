@@ -401,13 +401,8 @@ def _arithmetic(subject: Subject, options: Namespace) -> _Rows:
         raise ValueError("its text has no unseen lines such as 12+34=46; train on arithmetic_lite")
 
     def is_right(question: str) -> bool:
-        ids, said = tokenizer.encode("\n" + question).tolist(), ""
-        wanted, model = answers[question] + "\n", subject.model
-        while len(said) < len(wanted) and wanted.startswith(said):
-            context = torch.tensor([ids[-model.config.block_size :]], device=options.device)
-            ids.append(int(model(context)[0, -1].argmax()))
-            said += tokenizer.decode(ids[-1:]) or "end of text"
-        return said.startswith(wanted)
+        prompt, wanted = tokenizer.encode("\n" + question).tolist(), answers[question] + "\n"
+        return tokenizer.decode(_greedy(subject.model, prompt, len(wanted))).startswith(wanted)
 
     right = {question: is_right(question) for question in answers}
     for name, signs in [("addition", "+"), ("multiplication", "*"), ("all", "+*")]:
@@ -422,6 +417,13 @@ def _arithmetic(subject: Subject, options: Namespace) -> _Rows:
         answers |= larger
         marks = [not tokenizer.unknown(question) and is_right(question) for question in larger]
         yield f"{digits + 1}-digit {name}", f"{mean(marks):.1%} ({sum(marks)} of {len(marks)})"
+
+
+def _greedy(model: Model, prompt: list[int], n_tokens: int) -> list[int]:
+    ids = torch.tensor([prompt], device=model.head.weight.device)
+    for _ in range(n_tokens):
+        ids = torch.cat([ids, model(ids[:, -model.config.block_size :])[:, -1:].argmax(-1)], 1)
+    return ids[0, len(prompt) :].tolist()
 
 
 def _integer(subject: Subject, options: Namespace) -> _Rows:
