@@ -148,6 +148,7 @@ def _sweeps(bench: _Bench) -> _Rows:
 
 
 def _compiled(layer: nn.Module, compiled: bool | str) -> Callable:
+    torch.compiler.config.recompile_limit = 256  # many layers share one forward()
     return torch.compile(layer, dynamic=False) if compiled else layer
 
 
@@ -224,12 +225,9 @@ def step_seconds(configs: list[Config], rounds: int) -> tuple[np.ndarray, np.nda
     with tempfile.TemporaryDirectory() as folder, redirect_stdout(None):
         letters = np.random.default_rng(0).integers(0x100, 0x100 + 105, 100_000)
         Path(folder, "random.txt").write_text("".join(map(chr, letters)), encoding="utf-8")
-        data = Config(dataset=f"{folder}/random.txt", data_dir=folder)
-        keys = (
-            "dataset data_dir encoding text_field line_documents tokenizer tokenizer_from init_from"
-        )
-        same = {key: getattr(data, key) for key in keys.split()}
-        configs = [replace(c, **same, max_iters=4, eval_interval=5) for c in configs]
+        text: dict[str, Any] = dict(dataset=f"{folder}/random.txt", data_dir=folder)
+        text |= dict(encoding="utf-8", text_field="text", line_documents=False, tokenizer="char")
+        configs = [replace(c, **text, max_iters=4, eval_interval=5) for c in configs]
         times = np.array([[_time_the_loop(c) for c in configs] for _ in range(rounds + 1)])
     return times[1:, :, 2:].mean(2).T, times[0, :, 0]  # a round, and two steps of each, warm up
 
@@ -308,8 +306,6 @@ def main(argv: list[str]) -> None:
     print(f"torch {torch.__version__} on {card}, {torch.get_num_threads()} CPU threads", end="")
     print(f", uncompiled only ({why_not})" if why_not else "")
 
-    # Many models share one forward(). Past this limit torch would quietly stop compiling them.
-    torch.compiler.config.recompile_limit = 256
     for name, rows in tables.items():
         title = rows.__doc__ if name in _TABLES else f"Training steps: {name}"
         print(f"\n{title}\n\n{format_table(list(rows(bench)))}")

@@ -59,12 +59,8 @@ def open_run(
             run.wandb = config.wandb_log and stack.enter_context(_wandb_run(config))
         stack.enter_context(hardware.repeatable(machine.device))
         stack.enter_context(hardware.tf32(machine.device, allowed=True))
-        saved, start.saved = start.saved, None  # so that its memory is freed
-        if saved and config.init_from == "resume":
-            run.resume(saved)
-        else:
-            run.begin(saved)
-        del saved
+        (run.resume if config.init_from == "resume" else run.begin)(start.saved or {})
+        start.saved = None  # so that its memory is freed
         try:
             with hardware.deferred_signals() as run.signals, run.progress_bar():
                 yield run
@@ -192,7 +188,7 @@ class Run:
 
     # ---- How it starts ----
 
-    def begin(self, source: dict[str, Any] | None) -> None:
+    def begin(self, source: dict[str, Any]) -> None:
         if source:  # new characters keep their fresh rows in the embedding and the head
             weights, known = dict(source["model"]), len(source["tokenizer"]["tokens"])
             for name, fresh in self.model.state_dict().items():

@@ -1,6 +1,5 @@
 """Where a run starts, and whether it is the same run as one that is stored."""
 
-import hashlib
 import inspect
 import json
 from dataclasses import asdict, dataclass, replace
@@ -12,7 +11,7 @@ from nanopoly import guests, hardware
 from nanopoly.build import Model
 from nanopoly.checkpoint import load_checkpoint
 from nanopoly.configurator import Config, model_file
-from nanopoly.dataset import Dataset
+from nanopoly.dataset import Dataset, short_hash
 from nanopoly.errors import warn
 from nanopoly.tokenizer import Tokenizer
 
@@ -47,7 +46,9 @@ def starting_point(config: Config) -> Start:
             )
         if "packed" in saved:
             raise ValueError("fine-tuning needs the precise weights of best.pt, not packed ones")
-        origin = _digest(str([weight.double().sum().item() for weight in saved["model"].values()]))
+        origin = short_hash(
+            str([weight.double().sum().item() for weight in saved["model"].values()])
+        )
     if saved and origin:  # the shape is the source's, and only dropout is the config's
         old = guests.vouched_for(saved, config.ffn_file)["config"]
         shape = old["model_args"] | {"dropout": config.model_args.get("dropout", 0.0)}
@@ -106,13 +107,9 @@ def run_identity(config: Config, data_fingerprint: str) -> str:
     device = hardware.choose_device().type if config.device == "auto" else config.device
     settings["device"] = device.partition(":")[0]  # any GPU is as good as another
     code = model_hash(config.model), guests.hashes(config)
-    return _digest(json.dumps([settings, data_fingerprint, code], sort_keys=True))
+    return short_hash(json.dumps([settings, data_fingerprint, code], sort_keys=True))
 
 
 @cache  # of the file as this process first saw it, which is what it runs
 def model_hash(name: str) -> str:
-    return _digest(Path(inspect.getfile(model_file(name))).read_text(encoding="utf-8"))
-
-
-def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:16]
+    return short_hash(Path(inspect.getfile(model_file(name))).read_text(encoding="utf-8"))

@@ -93,11 +93,6 @@ class Study:
 
         return Score(arm, {run["seed"]: of(run) for run in self.runs(arm)})
 
-    def was_probed(self, name: str, arm: str) -> bool:
-        """A probe leaves out the runs to which it does not apply."""
-        folders = load_json(self.folder / f"{name}.json")["columns"]
-        return any(Path(folder).name.startswith(f"{arm}-seed") for folder in folders)
-
     def probe(self, name: str, arm: str, label: str, number: int = 0) -> Score:
         """From the row that starts with `label`: the first number in each cell, or a later one."""
         if not (path := self.folder / f"{name}.json").exists():

@@ -8,7 +8,7 @@ from statistics import mean
 from matplotlib.figure import Figure
 
 from nanopoly.files import load_json
-from nanopoly.lab.plots import _COLOURS, _tidy
+from nanopoly.lab.plots import COLOURS, tidy
 from nanopoly.lab.report import Arm, best_arms, best_value, verdict
 from nanopoly.lab.tables import format_table
 from paired import mean_and_margin
@@ -34,7 +34,7 @@ _NAMES = {
     "matrix": "Matrix product",
     "local": "Local product",
 }
-_SHADES = {"better": _COLOURS[1], "worse": _COLOURS[2]}
+_SHADES = {"better": COLOURS[1], "worse": COLOURS[2]}
 
 
 def _name(arm: str) -> str:
@@ -119,7 +119,7 @@ class League:
                     axes.errorbar(gap, row, xerr=margin, marker="o", ms=5, color=colour)
             axes.axvline(0, color="0.3", linewidth=0.8, zorder=1)
             axes.set_title(title, fontsize=11)
-            _tidy(axes, "", "")
+            tidy(axes, "", "")
         panels[0].set_yticks(range(len(self.ranked)), [_name(arm.name) for arm in self.ranked])
         panels[0].invert_yaxis()
         figure.supxlabel(

@@ -23,6 +23,7 @@ import numpy as np
 from nanopoly import math_hex as hexes
 from nanopoly import math_shapes as shapes
 from nanopoly.errors import run_command
+from nanopoly.lab import math_draw
 from nanopoly.lab import math_experiments as experiments
 from nanopoly.lab import math_search as searches
 from nanopoly.lab.tables import format_table
@@ -89,8 +90,6 @@ def print_closure(
         density, cost = _text(shapes.area(shape)), _text(shapes.matmul_cost(shape))
         _fact("proved", f"R has density {density}, and a product costs {cost} · N³.")
     if plot:
-        from nanopoly.lab import math_draw  # only when asked for: matplotlib takes a second to load
-
         shown = ["x ≤ y, x ≤ 0.7, y ≥ 0.3", "stable hexagon", "y ≥ x + 0.2", "|x − y| ≤ 0.15"]
         shown += ["centred diamond", "tilted band"]
         math_draw.closure({name: named[name] for name in shown} if polygon is None else named, plot)
@@ -161,8 +160,6 @@ def print_pick(
     if polygon is None:
         _pick_facts(seed)
     if plot:
-        from nanopoly.lab import math_draw
-
         examples = list(experiments.MINKOWSKI_PAIRS.values())
         math_draw.pick(examples if polygon is None else [(shape, shape, lattice)], plot)
 
@@ -220,8 +217,6 @@ def print_ring(k: int | None = None, seed: int = 0, plot: Path | None = None) ->
         header = "terms | restarts | squared error | coefficient norm"
         _table("numerical", "Strassen's 7 from random starts; --search has more", header, found)
     if plot:
-        from nanopoly.lab import math_draw
-
         math_draw.ring(k or 5, plot)
 
 
@@ -282,8 +277,6 @@ def print_hex(
     saving = hexes.sampling_saving()
     _fact("numerical", f"A round spectrum needs {saving:.1%} fewer samples on a hexagonal grid.")
     if plot:
-        from nanopoly.lab import math_draw
-
         math_draw.hexagons(small, large, masks, plot)
 
 
@@ -366,8 +359,6 @@ def print_search(
         lines = (f" {json.dumps(key)}: {json.dumps(value)}" for key, value in record.items())
         save.write_text("{\n" + ",\n".join(lines) + "\n}\n", encoding="utf-8")
     if plot:
-        from nanopoly.lab import math_draw
-
         math_draw.search(record, plot)
 
 

@@ -15,7 +15,7 @@ from nanopoly import paired
 from nanopoly.lab.report import UNITS, Arm, Run, best_arms, loss_key, verdict
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart. Past these, the dashes change.
-_COLOURS = ["#222222", "#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9"]
+COLOURS = ["#222222", "#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9"]
 _DASHES = ["-", "--", ":", "-."]
 
 
@@ -30,19 +30,19 @@ def plot_study(study: dict[str, Any], path: Path) -> None:
         by_step, by_second, gaps = figure.subplots(1, 3)
         by_second.sharey(by_step)
         by_second.set_title("Runs that had the machine to themselves", fontsize=10)
-        _tidy(by_second, "seconds of training", "")
+        tidy(by_second, "seconds of training", "")
     else:
         by_step, gaps = figure.subplots(1, 2)
     for number, arm in enumerate(arms):
-        turn, colour = divmod(number, len(_COLOURS))
-        style = dict(color=_COLOURS[colour], linestyle=_DASHES[turn % len(_DASHES)])
+        turn, colour = divmod(number, len(COLOURS))
+        style = dict(color=COLOURS[colour], linestyle=_DASHES[turn % len(_DASHES)])
         _curve(by_step, arm.runs, "step", unit, style)
         if timed:
             _curve(by_second, [run for run in arm.runs if run["solo"]], "seconds", unit, style)
         _difference(gaps, number, arm, arms[0], unit, style)
     by_step.xaxis.set_major_locator(MaxNLocator(6, integer=True))
-    _tidy(by_step, "step", f"validation loss ({UNITS[unit]})")
-    _tidy(gaps, f"{'best' if arms[0].split == 'val' else 'heldout'} loss minus the first arm's", "")
+    tidy(by_step, "step", f"validation loss ({UNITS[unit]})")
+    tidy(gaps, f"{'best' if arms[0].split == 'val' else 'heldout'} loss minus the first arm's", "")
     by_step.set_title("Mean and range over seeds", fontsize=10)
     gaps.set_title("Each seed, and the mean's 95% interval", fontsize=10)
     gaps.axvline(0, color="0.5", linewidth=0.8, zorder=1)
@@ -91,7 +91,7 @@ def _difference(
     axes.text(1.02, row, verdict(arm, baseline, unit), va="center", color="0.35", size=9, **beside)
 
 
-def _tidy(axes: Axes, xlabel: str, ylabel: str) -> None:
+def tidy(axes: Axes, xlabel: str, ylabel: str) -> None:
     axes.set(xlabel=xlabel, ylabel=ylabel, axisbelow=True)
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(color="0.92")
