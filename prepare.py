@@ -173,7 +173,9 @@ def _require_two(name: str, size: int, unit: str) -> None:
 # ---- Preparing on first use, for train.py ----
 
 
-def dataset_for(config: Config, tokenizer: Tokenizer | None = None) -> Dataset:
+def dataset_for(
+    config: Config, tokenizer: Tokenizer | None = None, earlier: dict[str, str] | None = None
+) -> Dataset:
     """A run's dataset. If a `tokenizer` is given, it is in those tokens, extended as need be."""
     wanted = tokenizer or _choose_tokenizer(config.tokenizer, config.tokenizer_from)
     data = _as_it_comes(config, wanted)

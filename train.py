@@ -32,7 +32,8 @@ from nanopoly.start import starting_point
 def train(config: Config) -> dict[str, Any]:
     """Run `config` to its end, and return what result.json holds."""
     start = starting_point(config)  # any checkpoint to resume or to fine-tune
-    config, data = start.config, prepare.dataset_for(start.config, start.tokenizer)
+    config = start.config
+    data = prepare.dataset_for(config, start.tokenizer, start.earlier_data)
     model = build_model(config, len(data.tokenizer.tokens))
     machine = hardware.choose_machine(config, model)  # the device, the precision and the compiler
     forward = machine.speed_up(with_few_bits(model.to(machine.device), config))

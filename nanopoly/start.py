@@ -22,6 +22,7 @@ class Start:
     saved: dict[str, Any] | None = None  # the checkpoint to resume or to fine-tune
     tokenizer: Tokenizer | None = None  # of that checkpoint, if the data must be put in its tokens
     origin: str = ""  # a hash of the weights that fine-tuning began with
+    earlier_data: dict[str, str] | None = None  # the folder and fingerprint of a run that resumes
 
     def identity(self, data: Dataset) -> str:
         return run_identity(self.config, data.fingerprint + self.origin)
@@ -59,7 +60,8 @@ def starting_point(config: Config) -> Start:
         config.weight_bits = config.weight_bits or old["weight_bits"]
         config.activation_bits = config.activation_bits or old.get("activation_bits", 0)
         saved, tokenizer = saved | {"config": old}, Tokenizer.from_dict(saved["tokenizer"])
-    return Start(config, saved, tokenizer, origin)
+    earlier_data = saved["data"] if saved and config.init_from == "resume" else None
+    return Start(config, saved, tokenizer, origin, earlier_data)
 
 
 def changes_since(
