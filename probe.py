@@ -9,14 +9,14 @@ Several folders give a column each. The experiments are in nanopoly/lab/probes.p
 import argparse
 import math
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 from tqdm import tqdm
 
 from nanopoly import prepare
-from nanopoly.checkpoint import load_checkpoint, load_model
-from nanopoly.configurator import Config
+from nanopoly.checkpoint import config_of, load_checkpoint, load_model
 from nanopoly.errors import is_refusal, run_command
 from nanopoly.files import load_json, save_json
 from nanopoly.hardware import choose_device
@@ -30,9 +30,11 @@ def _open_run(folder: str, options: argparse.Namespace) -> Subject:
     checkpoint = load_checkpoint(folder)
     config, stored = checkpoint["config"], checkpoint["data"]
     try:
-        settings = Config(**config | {"dataset": options.dataset or stored["folder"]})
+        settings = replace(config_of(checkpoint), dataset=options.dataset or stored["folder"])
         data = prepare.dataset_for(settings, Tokenizer.from_dict(checkpoint["tokenizer"]))
     except ValueError as error:
+        if not is_refusal(error):
+            raise
         raise ValueError(f"{error}\nSay where the data of {folder} is with --dataset") from error
     if data.fingerprint != stored["fingerprint"]:
         raise ValueError(f"{data.folder} is not the data of {folder}; name that with --dataset")

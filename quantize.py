@@ -6,9 +6,11 @@ python quantize.py --out_dir=out/pyramid_bits-matrix_late_one_bit
 import argparse
 from pathlib import Path
 
+from filelock import FileLock
+
 from nanopoly.checkpoint import load_checkpoint, load_model, save_checkpoint
 from nanopoly.errors import run_command
-from nanopoly.few_bits import pack, rounded_ids
+from nanopoly.few_bits import pack, to_round
 
 
 def main(argv: list[str]) -> None:
@@ -25,15 +27,15 @@ def main(argv: list[str]) -> None:
         raise ValueError(f"packing needs a run with --weight_bits from 1 to 8, not {bits:g}")
     precise = saved | {"config": saved["config"] | {"weight_bits": 0}}
     model, _ = load_model(precise, ffn_file=args.ffn_file)
-    rounded = rounded_ids(model)
-    by_id = {id(p): pack(p, bits) for p in model.parameters() if id(p) in rounded}
+    by_id = {id(p): pack(p, bits) for p in to_round(model).values()}
     tensors = model.state_dict(keep_vars=True)  # tied weights have two names, and are stored once
-    packed = {name: by_id[id(p)] for name, p in tensors.items() if id(p) in rounded}
+    packed = {name: by_id[id(p)] for name, p in tensors.items() if id(p) in by_id}
     floats = {name: tensor for name, tensor in saved["model"].items() if name not in packed}
     kept = {key: saved[key] for key in saved if key not in ("format", "optimizers", "progress")}
-    name = "packed.pt" if source.stem in ("best", "ckpt") else f"{source.stem}.packed.pt"
+    name = "packed.pt" if source.name == "best.pt" else f"{source.stem}.packed.pt"
     path = source / "packed.pt" if source.is_dir() else source.with_name(name)
-    save_checkpoint(path, **kept | dict(model=floats, packed=packed))
+    with FileLock(path.with_name(".packing.lock")):  # or two at once would write one file
+        save_checkpoint(path, **kept | dict(model=floats, packed=packed))
 
     in_weights = sum(len(entry["bytes"]) for entry in by_id.values())
     in_floats = sum(tensor.nbytes for tensor in floats.values())

@@ -26,7 +26,7 @@ import itertools
 import sys
 import zlib
 from collections.abc import Callable
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -36,7 +36,7 @@ from torch import nn
 
 from nanopoly import files, guests, prepare
 from nanopoly.build import build_model
-from nanopoly.causality import refuse_reading_ahead
+from nanopoly.causality import check_before_training
 from nanopoly.configurator import (
     STUDY_KEYS,
     Config,
@@ -47,23 +47,22 @@ from nanopoly.configurator import (
 )
 from nanopoly.dataset import Dataset
 from nanopoly.errors import run_command
-from nanopoly.lab.jobs import Job, print_commands, run_all
+from nanopoly.lab.jobs import Job, name_edits, print_commands, run_all
 from nanopoly.lab.plots import plot_study
 from nanopoly.lab.report import best_value, format_study, loss_key
+from nanopoly.roles import MATRICES, is_linear, parameters
 from nanopoly.scoring import capped
-from nanopoly.start import Start, starting_point
+from nanopoly.start import Start, code_of, starting_point
 
 _MOST_WIDENINGS = 4  # of a list of learning rates whose best is at an end
 
 
 def multiplications_per_token(model: nn.Module) -> int:
-    """Of one forward pass: each Linear's weights, and what other modules say that they add."""
-    return sum(
-        module.weight.numel()
-        if isinstance(module, nn.Linear)
-        else getattr(module, "multiplications", 0)
-        for module in model.modules()
-    )
+    """Of one forward pass: each matrix's weights, and what other modules say that they add."""
+    linears = [module.weight for module in model.modules() if isinstance(module, nn.Linear)]
+    bare = (p for name, p in parameters(model, *MATRICES).items() if not is_linear(model, name))
+    others = sum(getattr(module, "multiplications", 0) for module in model.modules())
+    return others + sum(p.numel() for p in [*linears, *bare])
 
 
 class _Planner:
@@ -76,6 +75,19 @@ class _Planner:
         }
         self.described: dict[str, tuple[Start, Dataset, dict[str, Any]]] = {}
         self.trials: dict[tuple[str, str], Job] = {}
+        self.code: dict[str, str] = {}
+        for config in self.configs.values():
+            for key in ("init_from", "tokenizer_from"):
+                source = Path(getattr(config, key)).resolve()
+                if (
+                    source.exists()
+                    and getattr(config, key)
+                    and self.out_dir.resolve()
+                    in (source if source.is_dir() else source.parent).parents
+                ):
+                    raise ValueError(
+                        f"the study could replace its own {key}; give another --out_dir"
+                    )
         self.facts = [self.job(arm, c, 0, "").facts for arm, c in self.configs.items()]
         if len({arm["scored_text"] for arm in self.facts}) > 1:
             raise ValueError(
@@ -96,10 +108,28 @@ class _Planner:
                 raise
         start, data, facts = self.described[model]
         own: dict[str, Any] = dict(seed=seed, learning_rate=config.learning_rate)
-        identity = replace(start, config=replace(start.config, **own)).identity(data)
+        code = code_of(start.config)
+        if edited := [
+            file for file in code if self.code.setdefault(file, code[file]) != code[file]
+        ]:
+            raise ValueError(f"{edited[0]} changed while the study ran; run the study again")
+        identity = replace(start, config=replace(start.config, **own)).identity(data, code)
         folder = self.out_dir / _folder_name(arm, f"{label}-seed{seed}")
         run = replace(config, out_dir=str(folder), **own)
-        return Job(run, dict(arm=arm, **own, identity=identity) | facts)
+        return Job(run, dict(arm=arm, **own, identity=identity) | facts, code)
+
+    def complete(
+        self, tune: dict, tuning_seed: int, unit: str, rates: list, seeds: list, run: Callable
+    ) -> tuple[dict[str, dict], list[Job]]:
+        """Tune, and then `run` the jobs that judge. Returns the trials, and those jobs."""
+        tuning = {key: self.tune(key, tune[key], tuning_seed, unit, run) for key in tune}
+        jobs = [
+            self.job(arm, replace(config, learning_rate=rate), seed, f"-lr{rate}" * bool(rates))
+            for arm, config in self.configs.items()
+            for rate, seed in itertools.product(rates or [config.learning_rate], seeds)
+        ]
+        run(jobs)
+        return tuning, jobs
 
     def tune(self, key: str, values: list, seed: int, unit: str, run: Callable) -> dict[str, list]:
         """Give each arm its best of `values`. Returns each arm's (value, loss) pairs."""
@@ -156,14 +186,14 @@ def _folder_name(arm: str, ending: str) -> str:
 
 
 def _describe(config: Config) -> tuple[Start, Dataset, dict[str, Any]]:
-    start = replace(starting_point(config), saved=None)
+    start = starting_point(config)
     config, data = start.config, prepare.dataset_for(start.config, start.tokenizer)
     data.require_block(config.block_size)
-    model = build_model(config, len(data.tokenizer.tokens))
-    refuse_reading_ahead(model)
+    model = build_model(config, len(data.tokenizer.tokens), start.saved)
+    check_before_training(model, config.max_iters)
     scored = data.tokenizer.decode(capped(data.splits["val"], config.eval_tokens))
     return (
-        start,
+        replace(start, saved=None),
         data,
         dict(
             data=data.fingerprint,
@@ -227,7 +257,6 @@ def main(argv: list[str]) -> None:
     unit = convert("unit", asked["unit"] or "nats", STUDY_KEYS["unit"])
     split = convert("split", asked["split"] or "val", STUDY_KEYS["split"])
     corrected = convert("corrected", asked["corrected"] or False, bool)
-    comparisons = max(len(arms) - 1, 1) if corrected else 1
     solo = convert("solo", flags.pop("solo", False), bool)
     most_at_once = convert("jobs", flags.pop("jobs", None), int | None)
     if most_at_once is not None and most_at_once < 1:
@@ -240,6 +269,7 @@ def main(argv: list[str]) -> None:
         del flags["init_from"]
 
     def run(jobs: list[Job]) -> None:
+        name_edits(jobs)
         if not only_print:
             run_all(jobs, 1 if solo else most_at_once)
         elif to_do := [job for job in jobs if not job.result()]:
@@ -261,21 +291,47 @@ def main(argv: list[str]) -> None:
             unit, target = "bpb", None
         with files.locked(plan.out_dir, "study"):
             _claim(plan.out_dir, name)
-            tuning = {key: plan.tune(key, tune[key], tuning_seed, unit, run) for key in tune}
-            jobs = [
-                plan.job(arm, replace(config, learning_rate=rate), seed, f"-lr{rate}" * bool(rates))
-                for arm, config in plan.configs.items()
-                for rate, seed in itertools.product(rates or [config.learning_rate], seeds)
-            ]
-            run(jobs)
+            rules = tune, tuning_seed, unit, rates, seeds
+            tuning, jobs = plan.complete(*rules, run)
             if only_print:
                 print("every run is done; for the table, leave out --commands")
                 return
+            if kept := _finished_arms(plan, path, flags, rules):
+                # Two or more chosen arms name a baseline. One does not, so the config's order stays.
+                everyone = [arm for arm in file["arms"] if arm in arms + kept]
+                plan = _Planner(path, everyone if len(arms) == 1 else arms + kept, flags)
+                tuning, jobs = plan.complete(*rules, _require_done)
+            comparisons = max(len(plan.configs) - 1, 1) if corrected else 1
             study: dict[str, Any] = dict(name=name, command=argv, unit=unit, target_loss=target)
             study |= dict(split=split, comparisons=comparisons)
             study |= dict(tuning=tuning, tuning_seed=tuning_seed) if tuning else {}
             _report(study | dict(runs=[job.record() for job in jobs]), plan.out_dir)
     _require_no_crash(jobs)
+
+
+def _finished_arms(
+    plan: _Planner, path: str, flags: dict[str, Any], rules: tuple[Any, Any, Any, Any, Any]
+) -> list[Any]:
+    """Those of the last table that were not asked for, but are done by today's settings and code."""
+    kept, earlier = [], dict.fromkeys(_runs_in_table(plan.out_dir).values())
+    for arm in (arm for arm in earlier if arm not in plan.configs):
+        with suppress(Exception):  # whatever is wrong with it, the chosen arms get their table
+            other = _Planner(path, [arm], flags)
+            if all(other.facts[0][key] == plan.facts[0][key] for key in ("data", "scored_text")):
+                other.complete(*rules, _require_done)
+                kept.append(arm)
+    return kept
+
+
+def _runs_in_table(out_dir: Path) -> dict[str, str]:
+    path = out_dir / "study.json"
+    runs = files.load_json(path, "runs")["runs"] if path.exists() else []
+    return {f"{r['arm']} {r['identity']}": r["arm"] for r in runs if r["status"] != "failed"}
+
+
+def _require_done(jobs: list[Job]) -> None:
+    if not all(job.result() for job in jobs):
+        raise ValueError("not every run is done")
 
 
 def _claim(out_dir: Path, name: str) -> None:
@@ -301,6 +357,8 @@ def _check_tuning(tune: dict[str, Any], seed: int, seeds: list[int], rates: list
 
 
 def _report(study: dict[str, Any], out_dir: Path) -> None:
+    if _runs_in_table(out_dir).keys() - {f"{r['arm']} {r['identity']}" for r in study["runs"]}:
+        files.set_aside(out_dir, ["study.json", "study.md", "study.png"])
     files.save_json(out_dir / "study.json", study)
     (out_dir / "study.md").write_text(format_study(study), encoding="utf-8")
     plot_study(study, out_dir / "study.png")

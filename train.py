@@ -12,6 +12,7 @@ pairs two arms of a study, and what makes resuming exact.
 
 import math
 import zlib
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,13 +21,13 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from nanopoly import hardware, prepare
-from nanopoly.build import build_model
+from nanopoly.build import aux_loss, build_model
 from nanopoly.configurator import Config, load_config, parse_flags
 from nanopoly.errors import run_command
 from nanopoly.few_bits import with_few_bits
 from nanopoly.optimizers import build_optimizers
 from nanopoly.run import open_run
-from nanopoly.start import starting_point
+from nanopoly.start import can_resume, starting_point, stored_result
 
 
 def train(config: Config) -> dict[str, Any]:
@@ -34,7 +35,7 @@ def train(config: Config) -> dict[str, Any]:
     start = starting_point(config)  # any checkpoint to resume or to fine-tune
     config = start.config
     data = prepare.dataset_for(config, start.tokenizer, start.earlier_data)
-    model = build_model(config, len(data.tokenizer.tokens))
+    model = build_model(config, len(data.tokenizer.tokens), start.saved)
     machine = hardware.choose_machine(config, model)  # the device, the precision and the compiler
     forward = machine.speed_up(with_few_bits(model.to(machine.device), config))
     optimizers = build_optimizers(model, config)  # AdamW, and maybe Muon
@@ -61,7 +62,7 @@ def train(config: Config) -> dict[str, Any]:
                 loss = F.cross_entropy(logits.flatten(0, 1).float(), y[rows].flatten())
                 share = len(logits) / len(x)
                 mean_loss += share * loss.detach()  # what is reported
-                (share * loss).backward()  # what is trained
+                (share * (loss + aux_loss(model))).backward()  # what is trained
 
             norm = torch.nn.utils.clip_grad_norm_(model.parameters(), config.grad_clip or math.inf)
             for optimizer in optimizers:
@@ -122,7 +123,12 @@ def _ease(start: float, end: float, done: float) -> float:
 
 def main(argv: list[str]) -> None:
     path, flags = parse_flags(argv, __doc__)
+    identity = flags.pop("identity", None)  # a study gives it, so that a command can be run again
     config = load_config(path, flags.pop("arm", None), flags)
+    if stored_result(Path(config.out_dir), identity):
+        return print(f"{config.out_dir} is done already")
+    if can_resume(Path(config.out_dir), identity):
+        config.init_from = "resume"
     with hardware.processes(config.device):
         train(config)
 

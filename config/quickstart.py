@@ -24,4 +24,5 @@ max_iters = 700
 eval_interval = 100
 
 seeds = [1, 2, 3]
+tune = {"learning_rate": [2.5e-3, 5e-3, 1e-2]}  # for study.py: each arm gets its own best
 arms = {"swiglu": dict(ffn="swiglu"), "triplu": dict(ffn="triplu")}

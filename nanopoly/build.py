@@ -2,164 +2,161 @@
 
 import math
 import zlib
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
 from dataclasses import fields, replace
-from functools import partial
-from types import ModuleType
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from nanopoly import guests
 from nanopoly.configurator import Config, model_file
 from nanopoly.few_bits import disturb_values
-from nanopoly.guests import changed, resolved, specs_of
+from nanopoly.roles import Role, Stack, declared_roles, find_roles, is_linear, stacks
+from nanopoly.scoring import evaluating
 
 Model = Any  # the GPT of any model file: they share an interface, not a base class
 
 
-def build_model(config: Config, vocab_size: int) -> Model:
-    """A new model. Each module is seeded by its name, so a change to one moves no other."""
+def build_model(config: Config, vocab_size: int, saved: dict[str, Any] | None = None) -> Model:
+    """A new model, or one that can take the weights of the checkpoint `saved`."""
     file, keys = model_file(config.model), vars(config) | {"vocab_size": vocab_size}
     shared = {key.name: keys[key.name] for key in fields(file.GPTConfig) if key.name in keys}
+    shape = file.GPTConfig(**shared | config.model_args)
     torch.manual_seed(config.seed)  # for what is not seeded by name
-    model = _build(file, file.GPTConfig(**shared | config.model_args), config.seed)
+    model = file.GPT(replace(shape, ffn=guests.resolved(shape.ffn, file)))
+    model.config.ffn = shape.ffn  # as names, which a checkpoint can hold
+    model.roles = declared_roles(model) if saved else find_roles(model, config.max_iters - 1)
+    model.roles |= {name: Role(**role) for name, role in (saved or {}).get("roles", {}).items()}
+    hosts = partial(_hosts_weight, file, shape, config.seed)
+    _start(model, config.seed, hosts, zero_biases=hasattr(file, "_Linear"))
+    if saved:
+        for name in saved["model"].keys() - model.state_dict().keys():
+            module, _, multiplier = name.rpartition(".")
+            if multiplier in ("alpha", "rescale") and module in dict(model.named_modules()):
+                _add_multiplier(model.get_submodule(module), multiplier, torch.ones(()))
+    else:
+        specs = guests.specs_of(shape.ffn) * shape.n_layer  # a single entry stands for every block
+        for number, spec in enumerate(specs[: shape.n_layer]):
+            if spec.get("rescale", False) is not False:
+                _rescale(model, number, spec["rescale"], hosts)
     disturb_values(model, config.activation_bits, config.value_noise, config.value_dropout)
     return model
 
 
-def _build(file: ModuleType, config: Any, seed: int) -> Model:
-    for spec in specs_of(config.ffn):
-        if isinstance(kind := spec.get("kind"), str) and ":" not in kind and kind not in file.FFNS:
-            raise ValueError(
-                f"unknown ffn kind {kind!r}; choose from {', '.join(file.FFNS)}, or name a file "
-                "and its layer, as in mine.py:MyLayer or model_shapes:Triangle"
-            )
-    with _watching_ffns() as chosen:
-        model = file.GPT(replace(config, ffn=changed(config.ffn, resolved)))
-    model.config.ffn = config.ffn  # as names, which a checkpoint can hold
-
-    def seeded(name: str, module: Any) -> Any:
-        torch.manual_seed(zlib.crc32(f"{seed} {name}".encode()))
-        module.reset_parameters()
-        return module
-
-    def hosts(name: str, n_in: int, n_out: int) -> Tensor:
-        """The weight that the host would give to a Linear of its own."""
-        linear = getattr(file, "_Linear", nn.Linear)(n_in, n_out)
-        if name.endswith("proj_out") and hasattr(config, "out_std"):
-            linear.std = config.out_std
-        return seeded(name, linear).weight.detach()
-
-    blocks = {f"blocks.{n}.ffn": b for n, b in enumerate(model.blocks) if b.ffn is not None}
-    starts: dict[nn.Module, Tensor] = {}
-    for prefix, block in blocks.items():
-        for name, linears in _roles(block).items():
-            sizes = [linear.out_features for linear in linears]
-            whole = hosts(f"{prefix}.{name}", linears[0].in_features, sum(sizes))
-            for linear, weight in zip(linears, whole.split(sizes)):
-                linear.stacked_in = f"{prefix}.{name}"  # type: ignore[assignment]  # for Muon
-                starts |= {linear: weight} if _is_plain(linear) else {}
-    # Children go first, so that a layer's own reset_parameters can overrule theirs.
-    for name, module in reversed(list(model.named_modules())):
-        if hasattr(module, "reset_parameters"):
-            seeded(name, module)
-            if module in starts:
-                module.weight.data.copy_(starts[module])
-                if module.bias is not None and hasattr(file, "_Linear"):
-                    nn.init.zeros_(module.bias)
-            for parameter in module.parameters(recurse=False):
-                parameter.data.copy_(chosen.get(parameter, parameter.data))
-
-    specs = specs_of(config.ffn) * config.n_layer  # a single entry stands for every block
-    for block, spec in zip(model.blocks, specs):
-        if (factor := spec.get("rescale", False)) is not False:
-            width = block.ffn_norm.weight.numel()
-            _rescale(block, factor, hosts("gelu", width, width))
-    return model
+def aux_loss(model: nn.Module) -> Tensor | int:
+    """The sum of what layers left in `self.aux_loss` in the last forward pass."""
+    return sum(x for part in model.modules() if torch.is_tensor(x := vars(part).get("aux_loss")))
 
 
-def _is_plain(module: nn.Module) -> bool:
-    """A Linear, or a subclass that has no start of its own."""
-    return getattr(type(module), "reset_parameters", None) is nn.Linear.reset_parameters
+def _reset(module: Any, seed: int, name: str) -> Any:
+    """Each module is seeded by its name, so a change to one moves no other."""
+    torch.manual_seed(zlib.crc32(f"{seed} {name}".encode()))
+    module.reset_parameters()
+    return module
 
 
-@contextmanager
-def _watching_ffns() -> Iterator[dict[Tensor, Tensor]]:
-    """Collect the parameters of an FFN's parts to which it gives starting values of its own.
-
-    A user's layer may zero its proj_out, say. Seeding that again would silently undo the idea.
-    """
-    as_built: dict[Tensor, Tensor] = {}
-    chosen: dict[Tensor, Tensor] = {}
-    seen: set[nn.Module] = set()
-
-    def on_assignment(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-        for part in child.modules() if child is not None else []:
-            for p in part.parameters(recurse=False):
-                if part not in seen:
-                    as_built[p] = p.detach().clone()
-                is_changed = p not in as_built or not p.equal(as_built[p])
-                is_rewritten = _is_plain(part) and p._version != 1  # torch writes it once
-                if name == "ffn" and (is_changed or is_rewritten):
-                    chosen[p] = p.detach().clone()
-            seen.add(part)
-
-    with nn.modules.module.register_module_module_registration_hook(on_assignment):
-        yield chosen
-
-
-def _roles(block: Any) -> dict[str, list[nn.Linear]]:
-    """A layer's Linears, by the names that seed them.
-
-    Whatever a layer calls them, those that read its input are its proj_in, one above the other,
-    and the last that it runs is its proj_out.
-    """
-    named = {name: m for name, m in block.ffn.named_modules() if isinstance(m, nn.Linear)}
-    if not named or ("proj_in" in named and "proj_out" in named):
-        return {name: [linear] for name, linear in named.items()}
-    x = torch.randn(1, 8, block.ffn_norm.weight.numel())
-    calls = _inputs_of(list(named.values()), block.ffn, x)
-    last = [*calls][-1:]
-    first = [m for m, read in calls.items() if read.data_ptr() == x.data_ptr() and m not in last]
-    roles = {name: [linear] for name, linear in named.items() if linear not in first + last}
-    both = {"proj_in": first, "proj_out": last}
-    return roles | {name: linears for name, linears in both.items() if linears}
+def _hosts_weight(file: Any, shape: Any, seed: int, name: str, n_out: int, n_in: int) -> Tensor:
+    """What the host would give to a Linear of its own."""
+    linear = getattr(file, "_Linear", nn.Linear)(n_in, n_out)
+    if name.endswith("proj_out") and hasattr(shape, "out_std"):
+        linear.std = shape.out_std
+    return _reset(linear, seed, name).weight.detach()
 
 
 @torch.no_grad()
-def _inputs_of(linears: list[nn.Linear], layer: nn.Module, x: Tensor) -> dict[Any, Tensor]:
-    """What each Linear reads when the layer is evaluated on x, in the order of their turns."""
-    calls: dict[Any, Tensor] = {}
+def _start(model: Model, seed: int, hosts: Callable[..., Tensor], zero_biases: bool) -> None:
+    """An FFN's matrices get the host's start, unless the layer has plainly chosen another."""
+    starts: dict[Tensor, Tensor] = {}
+    for name, stack in stacks(model):
+        if ".ffn." in name:
+            starts |= stack.split(
+                hosts(name, *stack.join({p: p for p in stack.axes}).shape), stack.axes
+            )
+    # Children go first, so that a layer's own reset_parameters can overrule theirs.
+    for name, module in reversed(list(model.named_modules())):
+        if not hasattr(module, "reset_parameters"):
+            continue
+        built = {p: p.clone() for p in module.parameters(recurse=False) if ".ffn." in name}
+        _reset(module, seed, name)
+        chosen = {p: values for p, values in built.items() if not _are_alike(values, p)}
+        for p, values in chosen.items():  # such as a proj_out that the layer zeroed
+            p.copy_(values)
+        if isinstance(module, nn.Linear) and (weight := module.weight) in starts:
+            usual = nn.Linear(*weight.T.shape).weight, hosts("any", *weight.shape), starts[weight]
+            if any(_are_alike(weight, other) for other in usual):
+                weight.copy_(starts[weight])
+            if zero_biases and module.bias is not None and module.bias not in chosen:
+                module.bias.zero_()
+    for name, p in model.named_parameters():
+        # A bare Parameter has no default, so only a pattern such as zeros shows a choice.
+        if p in starts and not is_linear(model, name) and not _is_pattern(p):
+            p.copy_(starts[p])
+        if p in starts and torch.equal(p, starts[p]):
+            model.roles[name].start = "the host's"
 
-    def note(linear: nn.Module, args: tuple, keywords: dict[str, Tensor]) -> None:
-        calls[linear] = [*args, *keywords.values()][0]
 
-    with ExitStack() as undo:
-        for linear in linears:
-            undo.enter_context(linear.register_forward_pre_hook(note, with_kwargs=True))
-        undo.callback(layer.train)
-        layer.eval()(x)
-    return calls
+def _is_pattern(values: Tensor) -> bool:
+    return bool(((values == values.min()) | (values == values.max())).all())
 
 
-def _rescale(block: Any, factor: Any, gelu_weight: Tensor) -> None:
+def _are_alike(a: Tensor, b: Tensor) -> bool:
+    """Could they be two draws of one kind? Sorted, such draws differ by about 1.5 σ / √n."""
+    if _is_pattern(a):
+        return torch.equal(a, b)
+    a, b = (x.flatten()[:: max(x.numel() // 20_011, 1)].sort().values for x in (a, b))
+    return bool((a - b).abs().mean() < 10 * b.std() / len(a) ** 0.5)
+
+
+# ---- The `rescale` option ----
+
+
+def _rescale(model: Model, number: int, factor: Any, hosts: Callable[..., Tensor]) -> None:
     """TriPLU's α rule, measured: what proj_out reads starts `factor` times as large as a GELU's."""
     if not isinstance(factor, int | float) or not 0 < factor < math.inf:
         raise ValueError(f"rescale must be True, False or a number above 0, not {factor!r}")
-    x, proj_out = torch.randn(32, 8, len(gelu_weight)), _roles(block).get("proj_out", [])
-    sizes = [
-        read.norm() / read.numel() ** 0.5 for read in _inputs_of(proj_out, block.ffn, x).values()
-    ]
-    if not sizes or not sizes[0] > 0:
-        raise ValueError("rescale needs a layer that ends in a Linear, which reads more than zeros")
+    layer, width = model.blocks[number].ffn, model.blocks[number].ffn_norm.weight.numel()
+    gelu_weight, x = hosts("gelu", width, width), torch.randn(32, 8, width)
     wanted = factor * F.gelu(F.linear(x, gelu_weight)).square().mean().sqrt()
-    proj_out[0].register_buffer("alpha", wanted / sizes[0])  # a checkpoint keeps it
-    # Not a hook: torch.compile overlooks those, and would reuse the graph of a model without one.
-    proj_out[0].forward = partial(_times_alpha, proj_out[0])  # type: ignore[method-assign]
+    proj_out = dict(stacks(model)).get(f"blocks.{number}.ffn.proj_out", Stack({}, 0))
+    linears = [m for m in layer.modules() if isinstance(m, nn.Linear) and m.weight in proj_out.axes]
+    reads: list[Tensor] = []
+    with evaluating(layer):
+        if len(linears) == len(proj_out.axes) == 1:
+            with linears[0].register_forward_pre_hook(
+                lambda _, args, named: reads.extend([*args, *named.values()]), with_kwargs=True
+            ):
+                layer(x)
+        place, read = (linears[0], reads[0]) if reads else (layer, _read_by(proj_out, layer, x))
+    if not (size := read.norm() / read.numel() ** 0.5) > 0:
+        raise ValueError("rescale needs a layer with a proj_out, which reads more than zeros")
+    _add_multiplier(place, "alpha" if reads else "rescale", wanted / size)
 
 
-def _times_alpha(proj_out: Any, input: Tensor) -> Tensor:
-    return type(proj_out).forward(proj_out, proj_out.alpha * input)
+def _read_by(proj_out: Stack, layer: nn.Module, x: Tensor) -> Tensor:
+    """Something as large as what several matrices read: a random one keeps its input's size."""
+    if not proj_out.axes:
+        return torch.zeros(1)
+    n_out, n_in = proj_out.join({p: p for p in proj_out.axes}).shape
+    drawn = proj_out.split(torch.randn(n_out, n_in) / n_in**0.5, proj_out.axes)
+    values = {name: drawn[p] for name, p in layer.named_parameters() if p in drawn}
+    return torch.func.functional_call(layer, values, x)
+
+
+def _add_multiplier(module: Any, name: str, value: Tensor) -> None:
+    """Through a subclass: torch.compile overlooks hooks, and would reuse a plain layer's graph."""
+    module.register_buffer(name, value)  # a checkpoint keeps it
+    module.__class__ = _multiplied(module.__class__, name)
+
+
+@cache
+def _multiplied(base: Any, name: str) -> type[nn.Module]:
+    class Rescaled(base):
+        def forward(self, input: Tensor) -> Tensor:
+            if name == "alpha":
+                return super().forward(self.alpha * input)
+            return self.rescale * super().forward(input)
+
+    return Rescaled

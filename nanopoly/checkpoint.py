@@ -4,19 +4,21 @@ import io
 import os
 import zipfile
 from collections.abc import Sequence
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from nanopoly import guests
+from nanopoly import guests, sources
 from nanopoly.build import Model, build_model
-from nanopoly.configurator import Config
+from nanopoly.configurator import Config, model_file
+from nanopoly.errors import warn
 from nanopoly.few_bits import few_bit_weights, unpack
 from nanopoly.files import write_atomically
 from nanopoly.tokenizer import Tokenizer
 
-_FORMAT = 2
+_FORMAT = 3
 
 
 def save_checkpoint(path: Path, **contents: Any) -> None:
@@ -60,13 +62,30 @@ def load_model(
 
     The code of a layer from another file is run only if `ffn_file` names that file.
     """
-    config = Config(**guests.vouched_for(checkpoint, ffn_file)["config"])
+    config = config_of(guests.vouched_for(checkpoint, ffn_file))
     tokenizer = Tokenizer.from_dict(checkpoint["tokenizer"])
-    model = build_model(config, len(tokenizer.tokens))
+    model = build_model(config, len(tokenizer.tokens), checkpoint)
+    if edited := sources.edited(
+        checkpoint.get("code", {}), sources.hashes(guests.files_of(config))
+    ):
+        warn(f"{', '.join(edited)} changed after this model was trained, so it may score otherwise")
     load_weights(model, checkpoint)
     if config.weight_bits and "packed" not in checkpoint:  # rounding twice would change them
         model.load_state_dict(few_bit_weights(model, config.weight_bits), strict=False)
     return model.to(device).eval(), tokenizer
+
+
+def config_of(checkpoint: dict[str, Any]) -> Config:
+    """Its settings, without any that have since been taken out of the code."""
+
+    def known(settings: dict[str, Any], keys: Any) -> dict[str, Any]:
+        names = {key.name for key in fields(keys)}
+        for key in settings.keys() - names:
+            warn(f"ignoring the checkpoint's {key}={settings[key]!r}, which is no longer a setting")
+        return {key: value for key, value in settings.items() if key in names}
+
+    config = Config(**known(checkpoint["config"], Config))
+    return replace(config, model_args=known(config.model_args, model_file(config.model).GPTConfig))
 
 
 def load_weights(model: Model, checkpoint: dict[str, Any]) -> None:
@@ -77,3 +96,5 @@ def load_weights(model: Model, checkpoint: dict[str, Any]) -> None:
     except RuntimeError as error:
         cause = str(error).splitlines()[1].strip()
         raise ValueError(f"the model file has changed since this checkpoint: {cause}") from error
+    model.set_step(max(checkpoint["step"] - 1, 0))  # a layer's schedule may stay where it ended
+    model.set_step(None)

@@ -15,6 +15,7 @@ from pathlib import Path
 from nanopoly import TOP
 
 COMMANDS = "prepare train sample evaluate quantize study probe bench math_shapes"
+LIBRARIES = "<frozen", *map(sysconfig.get_path, ["stdlib", "purelib", "platlib"])
 _OURS = re.compile(rf"({COMMANDS.replace(' ', '|')}|math_hex|model_\w+|scripts/\w+)\.py")
 
 
@@ -30,16 +31,15 @@ def is_refusal(error: BaseException) -> bool:
     The type cannot tell: a bug is often a ValueError, and a model file can import no type of ours.
     """
     frames = traceback.extract_tb(error.__traceback__)
-    if (frames[-1].line or "").startswith("raise ") and _is_ours(frames[-1].filename):
+    if (frames[-1].line or "").startswith("raise ") and is_ours(frames[-1].filename):
         return isinstance(error, ValueError | OSError | FloatingPointError)
-    libraries = "<frozen", sysconfig.get_path("stdlib"), sysconfig.get_path("purelib")
     files = (frame.filename for frame in reversed(frames))
-    last = next((file for file in files if _is_ours(file) or not file.startswith(libraries)), "")
-    opens_files = _is_ours(last) and not Path(last).name.startswith(("train", "model_"))
+    last = next((file for file in files if is_ours(file) or not file.startswith(LIBRARIES)), "")
+    opens_files = is_ours(last) and not Path(last).name.startswith(("train", "model_"))
     return isinstance(error, OSError) and opens_files
 
 
-def _is_ours(file: str) -> bool:
+def is_ours(file: str | Path) -> bool:
     path = Path(file).resolve()
     if path.is_relative_to(Path(__file__).resolve().parent):
         return "config" not in path.relative_to(TOP).parts

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from nanopoly import roles
 from nanopoly.configurator import Config
-from nanopoly.optimizers import weights
 
 
 def quantize(weight: Tensor, bits: float) -> Tensor:
@@ -52,17 +52,15 @@ def _snap(x: Tensor, clip: Tensor, bits: float) -> tuple[Tensor, Tensor]:
 
 
 def few_bit_weights(model: nn.Module, bits: float) -> dict[str, Tensor]:
-    """Every Linear's and Embedding's weight, rounded, with the gradient of the unrounded one."""
-    rounded = rounded_ids(model)
+    """Every matrix and embedding, rounded, with the gradient of the unrounded one."""
     return {
         name: quantize(weight.detach(), bits) + (weight - weight.detach())  # straight through
-        for name, weight in model.named_parameters()
-        if id(weight) in rounded
+        for name, weight in to_round(model).items()
     }
 
 
-def rounded_ids(model: nn.Module) -> set[int]:
-    return {id(m.weight) for m in model.modules() if isinstance(m, nn.Linear | nn.Embedding)}
+def to_round(model: nn.Module) -> dict[str, Tensor]:
+    return roles.parameters(model, *roles.MATRICES, "embedding")
 
 
 class FewBit(nn.Module):
@@ -74,7 +72,7 @@ class FewBit(nn.Module):
     def __init__(self, model: nn.Module, bits: float, noise: float = 0.0) -> None:
         super().__init__()
         self.model, self.bits, self.noise = model, bits, noise
-        self.noisy = list(weights(model)) if noise else []
+        self.noisy = list(roles.parameters(model)) if noise else []
 
     def forward(self, idx: Tensor) -> Tensor:
         used = few_bit_weights(self.model, self.bits) if self.bits else {}

@@ -2,6 +2,8 @@
 
 import json
 import os
+import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import count
@@ -9,6 +11,8 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from filelock import FileLock, Timeout
+
+from nanopoly.errors import warn
 
 _JSON_FORMAT = 1
 
@@ -36,7 +40,15 @@ def write_atomically(path: Path) -> Iterator[BinaryIO]:
         yield file
         file.flush()
         os.fsync(file.fileno())
-    partial.replace(path)
+    while True:
+        try:
+            partial.replace(path)
+            return
+        except PermissionError:  # Windows replaces no file that is open, if only for a virus scan
+            if sys.platform != "win32":
+                raise
+            warn(f"waiting for another program to close {path}")
+            time.sleep(0.5)
 
 
 def save_json(path: Path, contents: dict[str, Any]) -> None:

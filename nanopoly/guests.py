@@ -14,8 +14,9 @@ from typing import Any
 
 from torch import nn
 
+from nanopoly import sources
 from nanopoly.configurator import Config, model_file
-from nanopoly.errors import warn
+from nanopoly.errors import is_ours
 
 _OURS = ("model_triplu", "model_shapes", "model_pyramid")
 
@@ -31,10 +32,10 @@ def _place(spec: dict[str, Any]) -> str:
     return spec["kind"].rpartition(":")[0] if isinstance(spec.get("kind"), str) else ""
 
 
-def changed(ffn: Any, change: Callable[[dict[str, Any]], dict[str, Any]]) -> Any:
+def _changed(ffn: Any, change: Callable[[dict[str, Any]], dict[str, Any]]) -> Any:
     """An `ffn` setting in the same form, with each entry changed as a dict."""
     if isinstance(ffn, list | tuple):
-        return [changed(entry, change) for entry in ffn]
+        return [_changed(entry, change) for entry in ffn]
     return change(ffn) if isinstance(ffn, dict) else change({"kind": ffn})["kind"]
 
 
@@ -45,7 +46,7 @@ def with_option(config: Config, option: str, value: Any) -> Any:
     return specs if isinstance(ffn, list | tuple) else specs[0]
 
 
-def _is_ours(place: str) -> bool:
+def _is_model_file(place: str) -> bool:
     return place.removeprefix("nanopoly.") in _OURS
 
 
@@ -55,7 +56,7 @@ def _hash(path: str | Path) -> str:
 
 
 def _import(place: str) -> ModuleType:
-    if _is_ours(place):
+    if _is_model_file(place):
         return model_file(place.rpartition("_")[2])
     path = Path(place).expanduser().resolve()
     if place.endswith(".py") and not path.is_file():
@@ -65,16 +66,17 @@ def _import(place: str) -> ModuleType:
             hint = f"; for the file, write {place}.py:NAME" if Path(f"{place}.py").exists() else ""
             raise ValueError(f"there is no module {place}{hint}")
         return importlib.import_module(place)
-    if (name := f"guest_{_hash(path)}") not in sys.modules:  # so an edit is never missed
+    name = f"guest_{''.join(sources.hashes([path]).values())}"  # so an edit is never missed
+    if name not in sys.modules:
         _run_file(path, name)
     sys.modules[name].__file__ = str(path)
     return sys.modules[name]
 
 
 def _run_file(path: Path, name: str) -> None:
-    module = sys.modules[name] = ModuleType(name)
-    module.__file__ = str(path)
-    sys.path.append(str(path.parent))  # it may import its neighbours
+    before, module = set(sys.modules), ModuleType(name)
+    sys.modules[name], module.__file__ = module, str(path)
+    sys.path.insert(0, str(path.parent))  # it may import its neighbours
     try:
         exec(compile(path.read_bytes(), path, "exec"), vars(module))
     except BaseException:
@@ -82,16 +84,31 @@ def _run_file(path: Path, name: str) -> None:
         raise
     finally:
         sys.path.remove(str(path.parent))
+        # They are forgotten, since another guest may have other neighbours of the same names.
+        neighbours = {str(file) for file in sources.imported([path]) if not is_ours(file)}
+        for other in set(sys.modules) - before - {name}:
+            if vars(sys.modules[other]).get("__file__") in neighbours:
+                del sys.modules[other]
 
 
-def resolved(spec: dict[str, Any]) -> dict[str, Any]:
-    """An entry as a model file takes it."""
+def resolved(ffn: Any, host: ModuleType) -> Any:
+    """An `ffn` setting as the host's file takes it."""
+    for spec in specs_of(ffn):
+        if isinstance(kind := spec.get("kind"), str) and ":" not in kind and kind not in host.FFNS:
+            raise ValueError(
+                f"unknown ffn kind {kind!r}; choose from {', '.join(host.FFNS)}, or name a file "
+                "and its layer, as in mine.py:MyLayer or model_shapes:Triangle"
+            )
+    return _changed(ffn, _resolved)
+
+
+def _resolved(spec: dict[str, Any]) -> dict[str, Any]:
     spec = {key: value for key, value in spec.items() if key != "rescale"}
     if not (place := _place(spec)):
         return spec
     module, name = _import(place), spec["kind"].rpartition(":")[2]
     found = vars(module)
-    if _is_ours(place):  # a checkpoint may name these, so they are layers and nothing else
+    if _is_model_file(place):  # a checkpoint may name these, so they are layers and nothing else
         found = module.FFNS | {k: v for k, v in found.items() if v in list(module.FFNS.values())}
     if not callable(found.get(name)):
         raise ValueError(f"{place} has no layer {name!r}")
@@ -108,23 +125,24 @@ def resolved(spec: dict[str, Any]) -> dict[str, Any]:
     return spec | {"kind": make}
 
 
-def hashes(config: Config) -> dict[str, str]:
-    """A hash of each file, other than the host's, in which a run's layers are written."""
-    found, host = {}, model_file(config.model)
+def files_of(config: Config) -> list[Path]:
+    """Those in which a run's model and its layers are written."""
+    host = model_file(config.model)
+    modules: list[Any] = [host]
     for spec in specs_of(config.model_args.get("ffn")):
-        if callable(kind := spec.get("kind")):
-            raise ValueError("a checkpoint cannot hold a class; name it, as in 'mine.py:MyLayer'")
-        if place := _place(spec):
-            source = _import(place)
-            found[place] = _hash(inspect.getfile(source))
-            layer = getattr(source, str(kind).rpartition(":")[2], None)
-        else:
-            source, layer = host, host.FFNS.get(str(kind))
-        # A package may import it from another file, and a user may have added it to FFNS.
-        home = inspect.getmodule(getattr(layer, "func", layer))
-        if home is not source and (file := getattr(home, "__file__", None)):
-            found[str(kind)] = _hash(file)
-    return found
+        layer = host.FFNS.get(str(spec.get("kind")))  # a user may have added it
+        modules.append(
+            _import(place)
+            if (place := _place(spec))
+            else inspect.getmodule(getattr(layer, "func", layer))
+        )
+    return [Path(file) for module in modules if (file := getattr(module, "__file__", None))]
+
+
+def hashes(config: Config) -> dict[str, str]:
+    """Of each place that the run names, by which vouched_for knows a file that has moved."""
+    places = filter(None, map(_place, specs_of(config.model_args.get("ffn"))))
+    return {place: _hash(inspect.getfile(_import(place))) for place in places}
 
 
 def vouched_for(checkpoint: dict[str, Any], files: str | Sequence[str]) -> dict[str, Any]:
@@ -132,7 +150,9 @@ def vouched_for(checkpoint: dict[str, Any], files: str | Sequence[str]) -> dict[
     files = [file for file in ([files] if isinstance(files, str) else map(str, files)) if file]
     config, stored = checkpoint["config"], checkpoint.get("ffn_hashes", {})
     ffn = config["model_args"].get("ffn")
-    needed = {place for spec in specs_of(ffn) if (place := _place(spec)) and not _is_ours(place)}
+    needed = {
+        place for spec in specs_of(ffn) if (place := _place(spec)) and not _is_model_file(place)
+    }
     if not needed:
         return checkpoint
     given, moved = {file: _hash(inspect.getfile(_import(file))) for file in files}, {}
@@ -144,8 +164,6 @@ def vouched_for(checkpoint: dict[str, Any], files: str | Sequence[str]) -> dict[
                 f"this model's layer is code in {place!r}, which a checkpoint never runs; "
                 "if you trust that file, name it with --ffn_file"
             )
-        if not same:
-            warn(f"{found[0]} is not the file that this model was trained with; it has been edited")
         moved[place] = found[0]
 
     def relocated(spec: dict[str, Any]) -> dict[str, Any]:
@@ -153,5 +171,5 @@ def vouched_for(checkpoint: dict[str, Any], files: str | Sequence[str]) -> dict[
             return spec
         return spec | {"kind": moved[place] + spec["kind"].removeprefix(place)}
 
-    model_args = config["model_args"] | {"ffn": changed(ffn, relocated)}
+    model_args = config["model_args"] | {"ffn": _changed(ffn, relocated)}
     return checkpoint | {"config": config | {"model_args": model_args}}

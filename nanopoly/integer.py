@@ -3,8 +3,8 @@
 A value x is held as round(x · 2^12) in an int64, so a product of two must be divided by 2^12. A
 weight matrix is small whole numbers (±1 at one bit) and one multiplier. This is not a fast path.
 
-Nothing can overflow. Every value saturates at ±2^23, which stands for ±2048, and IntegerGPT refuses
-a model with a sum of over 2^14 terms, or a row of weights whose sizes add up to over 2^15. So:
+Nothing can overflow. A value past ±2^23, which stands for ±2048, is refused, and so is a model with
+a sum of over 2^14 terms, or a row of weights whose sizes add up to over 2^15. So:
 
     a sum of products of values, or of their differences    2^14 · 2^24 · 2^24 = 2^62
     a row of weights · its multiplier's 2^24 · values       2^15 · 2^24 · 2^23 = 2^62
@@ -56,7 +56,7 @@ class IntegerGPT(nn.Module):
         x = _embed(gpt.token_embedding, idx) + _embed(gpt.position_embedding, positions)
         for block in gpt.blocks:
             qkv = self.read(block.attn_norm, block.attn.qkv, x)
-            x = _saturate(x + _linear(block.attn.proj, self.attend(qkv)))
+            x = _in_range(x + _linear(block.attn.proj, self.attend(qkv)))
             if block.ffn is not None:
                 h = self.read(block.ffn_norm, block.ffn.proj_in, x)
                 h = (
@@ -65,25 +65,25 @@ class IntegerGPT(nn.Module):
                     else _matrix_product(h, block.ffn.side)
                 )
                 y = _linear(block.ffn.proj_out, h)
-                x = _saturate(x + (y if block.gain is None else _divide(block.gain * y, _ONE)))
+                x = _in_range(x + (y if block.gain is None else _divide(block.gain * y, _ONE)))
         return self.read(gpt.norm, gpt.head, x)
 
     def read(self, norm: Any, linear: Any, x: Tensor) -> Tensor:
         """linear(norm(x)). Few-bit values go into the matrix multiply as small whole numbers."""
-        x, width = _centred(_saturate(x)), x.size(-1)
+        x, width = _centred(_in_range(x)), x.size(-1)
         sigma = _square_root((x * x).sum(-1, keepdim=True) // width + norm.eps)
-        x = _saturate(_divide(x * norm.weight, sigma) + norm.bias)
+        x = _in_range(_divide(x * norm.weight, sigma) + norm.bias)
         if not self.steps:
             return _linear(linear, x)
         variance = _centred(x).square().sum(-1, keepdim=True) // max(width - 1, 1)
-        clip = (3 * _square_root(variance)).clamp(1, _LIMIT)  # (B, T, 1)
+        clip = _in_range(3 * _square_root(variance)).clamp(min=1)  # (B, T, 1)
         small = _divide(x * self.steps, clip).clamp(-self.steps, self.steps)  # -7 to 7 at 4 bits
         return _scaled(linear, _divide(small @ linear.weight.long().T * clip, self.steps))
 
     def attend(self, qkv: Tensor) -> Tensor:
         heads = qkv.unflatten(-1, (3, self.config.n_head, -1))
         q, k, v = (part.transpose(1, 2) for part in heads.unbind(2))  # (B, head, T, head size)
-        scores = _over_root(q @ k.mT, q.size(-1))
+        scores = _over_root((q @ k.mT).tril(), q.size(-1))
         later = torch.ones_like(scores, dtype=torch.bool).triu(1)
         best = scores.masked_fill(later, -_LIMIT).amax(-1, keepdim=True)
         shares = _look_up(self.exp_table, best - scores).masked_fill(later, 0)  # e^(score - best)
@@ -103,7 +103,7 @@ def _linear(layer: Any, x: Tensor) -> Tensor:
 
 
 def _scaled(layer: Any, sums: Tensor) -> Tensor:
-    return _saturate(_divide(sums * layer.multiplier, _FINE))
+    return _in_range(_divide(sums * layer.multiplier, _FINE))
 
 
 def _matrix_product(h: Tensor, side: int) -> Tensor:
@@ -112,7 +112,7 @@ def _matrix_product(h: Tensor, side: int) -> Tensor:
 
 
 def _over_root(products: Tensor, n: int) -> Tensor:
-    return _saturate(_divide(products, math.isqrt(n * _ONE**2)))
+    return _in_range(_divide(products, math.isqrt(n * _ONE**2)))
 
 
 def _centred(x: Tensor) -> Tensor:
@@ -136,15 +136,19 @@ def _divide(a: Tensor, b: Tensor | int) -> Tensor:
     return (a + b // 2) // b  # to the nearest
 
 
-def _saturate(x: Tensor) -> Tensor:
-    return x.clamp(-_LIMIT, _LIMIT)
+def _in_range(x: Tensor) -> Tensor:
+    if x.abs().max() > _LIMIT:
+        raise ValueError(
+            "a value of this model passes ±2,048, which integers cannot hold; use floats"
+        )
+    return x
 
 
 # ---- From floats to integers ----
 
 
 def _fixed(x: Tensor) -> Tensor:
-    return _saturate((x * _ONE).round()).long()
+    return _in_range((x * _ONE).round()).long()
 
 
 def _steps(bits: float) -> int:

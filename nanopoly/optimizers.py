@@ -1,43 +1,40 @@
 """What moves the weights: AdamW, and Muon for the blocks' matrices."""
 
 import math
+import re
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from nanopoly import roles
 from nanopoly.configurator import Config
-
-
-def weights(model: nn.Module) -> dict[str, Tensor]:
-    """The parameters that are weights by role, and not norms, biases or gains.
-
-    Counting dimensions would not do: a packed triangle has one, and a wrapped triangle two.
-    """
-    return {
-        name: parameter
-        for name, parameter in model.named_parameters()
-        if name.endswith("weight")
-        and "Norm" not in type(model.get_submodule(name.rpartition(".")[0])).__name__
-    }
 
 
 def build_optimizers(model: nn.Module, config: Config) -> list[torch.optim.Optimizer]:
     """AdamW, then Muon if it is asked for. The loop sets their rates and momenta."""
-    matrices: dict[str, Tensor] = {}
-    stacks: dict[str, list[Tensor]] = {}  # a layer may write its proj_in as several Linears
-    for name, module in model.get_submodule("blocks").named_modules(prefix="blocks"):
-        if isinstance(module, nn.Linear) and config.optimizer == "muon":
-            matrices[f"{name}.weight"] = module.weight
-            stacks.setdefault(getattr(module, "stacked_in", name), []).append(module.weight)
-    rest = {name: p for name, p in model.named_parameters() if name not in matrices}
-    decayed = rest if config.decay_all else weights(model)
+    stacks = [stack for _, stack in roles.stacks(model)] if config.optimizer == "muon" else []
+    matrices = [p for p in model.parameters() if any(p in stack.axes for stack in stacks)]
+    rest = [p for p in model.parameters() if p not in set(matrices)]
+    decayed = set(rest if config.decay_all else roles.parameters(model).values())
     groups: list[dict[str, Any]] = [
-        dict(params=[p for name, p in rest.items() if name in decayed]),
-        dict(params=[p for name, p in rest.items() if name not in decayed], weight_decay=0.0),
+        dict(params=[p for p in rest if p in decayed]),
+        dict(params=[p for p in rest if p not in decayed], weight_decay=0.0),
     ]
     adamw = torch.optim.AdamW(groups, weight_decay=config.weight_decay, fused=True)
-    return [adamw, Muon(list(stacks.values()), config.weight_decay)] if matrices else [adamw]
+    return [adamw, Muon(matrices, stacks, config.weight_decay)] if stacks else [adamw]
+
+
+def describe_layers(model: Any, optimizers: list[torch.optim.Optimizer]) -> str:
+    """How the FFNs' parameters are treated, as the optimizers themselves have it."""
+    names, rows = {p: name for name, p in model.named_parameters() if ".ffn." in name}, set()
+    for optimizer in optimizers:
+        for group in optimizer.param_groups:
+            for name in filter(None, map(names.get, group["params"])):
+                role, short = model.roles[name], re.sub(r"\.\d+\.", ".*.", name).partition(".*.")[2]
+                treatment = f"{type(optimizer).__name__:6} decay {group['weight_decay']:<5g}"
+                rows.add(f"  {short:32} {role.kind:9} {treatment} start: {role.start}")
+    return "\n".join(sorted(rows))
 
 
 class Muon(torch.optim.Optimizer):
@@ -45,11 +42,9 @@ class Muon(torch.optim.Optimizer):
 
     The update is scaled to AdamW's size, so that one learning rate serves both. torch.optim.Muon
     does the same in bfloat16, which is several times slower on a CPU without instructions for it.
-    Each of `stacks` lists matrices that count as one, above each other.
     """
 
-    def __init__(self, stacks: list[list[Tensor]], weight_decay: float) -> None:
-        matrices = [weight for stack in stacks for weight in stack]
+    def __init__(self, matrices: list[Any], stacks: list[roles.Stack], weight_decay: float) -> None:
         super().__init__(matrices, dict(lr=0.0, weight_decay=weight_decay, betas=(0.9, None)))
         self.stacks = stacks
 
@@ -59,15 +54,15 @@ class Muon(torch.optim.Optimizer):
         rate, momentum = group["lr"], group["betas"][0]
         for stack in self.stacks:
             ahead = {}
-            for weight, grad in ((w, w.grad) for w in stack if w.grad is not None):
+            for weight, grad in ((w, w.grad) for w in stack.axes if w.grad is not None):
                 average = self.state[weight].setdefault("average", torch.zeros_like(weight))
                 average.lerp_(grad, 1 - momentum)
                 ahead[weight] = grad.lerp(average, momentum)  # Nesterov's look-ahead
             if ahead:
-                update = _orthogonalize(torch.cat(list(ahead.values())))
-                for weight, rows in zip(ahead, update.split([len(weight) for weight in ahead])):
+                update = _orthogonalize(stack.join(ahead))
+                for weight, part in stack.split(update, ahead).items():
                     weight.mul_(1 - rate * group["weight_decay"])
-                    weight.sub_(rows, alpha=rate * 0.2 * math.sqrt(max(update.shape)))
+                    weight.sub_(part, alpha=rate * 0.2 * math.sqrt(max(update.shape)))
 
 
 def _orthogonalize(x: Tensor) -> Tensor:

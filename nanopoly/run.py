@@ -27,15 +27,16 @@ from tqdm import tqdm
 
 from nanopoly import guests, hardware
 from nanopoly.build import Model, build_model
-from nanopoly.causality import refuse_reading_ahead
+from nanopoly.causality import check_before_training, refuse_reading_ahead
 from nanopoly.checkpoint import load_checkpoint, load_weights, save_checkpoint
 from nanopoly.configurator import Config
 from nanopoly.dataset import Dataset
-from nanopoly.errors import warn
+from nanopoly.errors import is_ours
 from nanopoly.few_bits import with_few_bits
 from nanopoly.files import locked, save_json, set_aside, write_atomically
+from nanopoly.optimizers import describe_layers
 from nanopoly.scoring import capped, score
-from nanopoly.start import Start, changes_since, full_config, model_hash
+from nanopoly.start import Start, changes_since, code_of, full_config
 
 _FILES = ["ckpt.pt", "best.pt", "metrics.jsonl", "result.json", "loss.png", "*packed.pt"]
 
@@ -52,7 +53,12 @@ def open_run(
     config, run = start.config, Run(start, data, model, optimizers, machine)
     data.require_block(config.block_size)
     print(f"{run.n_parameters:,} parameters on {machine}")
-    refuse_reading_ahead(build_model(config, len(data.tokenizer.tokens)).to(machine.device))
+    if not all(map(is_ours, guests.files_of(config))):
+        print(describe_layers(model, optimizers))
+    vocab_size = len(data.tokenizer.tokens)
+    check_before_training(
+        build_model(config, vocab_size, start.saved).to(machine.device), config.max_iters
+    )
     with ExitStack() as stack:
         if machine.rank == 0:
             stack.enter_context(locked(run.folder, "run"))
@@ -112,8 +118,9 @@ class Run:
         self.model, self.optimizers = model, optimizers
         self.n_parameters = sum(p.numel() for p in model.parameters())
         self.folder = Path(self.config.out_dir)
-        self.progress = _Progress(start.identity(data), origin=start.origin)
-        self.ffn_hashes = guests.hashes(self.config)  # now, since a file may be edited meanwhile
+        # Hashed now, since a file may be edited meanwhile.
+        self.code, self.ffn_hashes = code_of(self.config), guests.hashes(self.config)
+        self.progress = _Progress(start.identity(data, self.code), origin=start.origin)
         self.result: dict[str, Any] = {}
         self.unread: dict[int, Tensor] = {}  # losses that are still on the device, by step
         self.step_times = deque[float](maxlen=self.config.log_interval)  # the latest
@@ -164,7 +171,7 @@ class Run:
             self._read_losses()
             progress.seconds += self._lap()
         progress.is_evaluating = True
-        scores = self._score("val", shared=True)
+        scores = self._score("val", self.step, shared=True)
         if not math.isfinite(scores["val_loss"]):
             raise _Diverged(scores["val_loss"])
         train_loss = fmean(progress.recent_losses) if progress.recent_losses else None
@@ -197,6 +204,7 @@ class Run:
             load_weights(self.model, source | {"model": weights})
             new = self.model.config.vocab_size - known
             print(f"fine-tuning {self.config.init_from}, in its own shape, with {new} new tokens")
+            self.progress.is_evaluating = True  # the starting weights may stay the best
         if self.machine.rank == 0:
             set_aside(self.folder, _FILES)
 
@@ -206,7 +214,14 @@ class Run:
         load_weights(self.model, saved)
         for optimizer, state in zip(self.optimizers, saved["optimizers"]):
             groups = optimizer.state_dict()["param_groups"]  # the settings are today's
-            optimizer.load_state_dict(state | {"param_groups": groups})
+            if [group["params"] for group in groups] == [
+                g["params"] for g in state["param_groups"]
+            ]:
+                optimizer.load_state_dict(state | {"param_groups": groups})
+            else:
+                print(
+                    f"{type(optimizer).__name__} starts afresh: its parameters' roles have changed"
+                )
         identity, self.progress = self.progress.identity, _Progress(**saved["progress"])
         progress, self.saved_step = self.progress, saved["step"]
         if progress.identity != identity:
@@ -255,6 +270,7 @@ class Run:
         self.result = dict(
             status=status,
             identity=progress.identity,
+            code=self.code,
             step=self.step,
             parameters=self.n_parameters,
             device=str(self.machine.device),
@@ -300,13 +316,13 @@ class Run:
         if self.wandb:
             self.wandb.log(numbers, step=self.step)
 
-    def _score(self, split: str, shared: bool = False) -> dict[str, float]:
+    def _score(self, split: str, step: int, shared: bool = False) -> dict[str, float]:
         """In float32 and uncompiled, so that a score does not depend on how the run was sped up."""
         config, network = self.config, with_few_bits(self.model, self.config)
         tokens, block = capped(self.data.splits[split], config.eval_tokens), config.block_size
         batch_tokens = config.batch_size * block  # so it fits wherever training does
-        self.model.set_step(None)
         with torch.compiler.set_stance("force_eager"), hardware.tf32(self.machine.device, False):
+            refuse_reading_ahead(self.model, max(step - 1, 0))  # it ends in set_step(None)
             scores = score(network, tokens, block, self.data.tokenizer, batch_tokens, shared)
         return {f"{split}_{unit}": value for unit, value in scores.items()}
 
@@ -315,7 +331,7 @@ class Run:
             return {}
         latest = dict(model=copy.deepcopy(self.model.state_dict()), step=self.step)
         load_weights(self.model, load_checkpoint(self.folder / "best.pt"))
-        scores = self._score(split)
+        scores = self._score(split, self.progress.best["step"])
         load_weights(self.model, latest)
         return scores
 
@@ -330,15 +346,16 @@ class Run:
             config=full_config(self.config, self.model),
             tokenizer=self.data.tokenizer.to_dict(),
             data=dict(folder=str(self.data.folder.resolve()), fingerprint=self.data.fingerprint),
-            model_hash=model_hash(self.config.model),
+            model_hash=self.code[f"model_{self.config.model}.py"],
+            code=self.code,
+            roles={name: vars(role) for name, role in self.model.roles.items()},
             ffn_hashes=self.ffn_hashes,
             step=self.step,
         )
         (self.folder / "result.json").unlink(missing_ok=True)  # of a run that is now being extended
         if self.progress.best.get("step") == self.step:  # first: after a crash it is written again
             save_checkpoint(self.folder / "best.pt", **contents)
-            if (self.folder / "packed.pt").exists():
-                warn(f"{self.folder / 'packed.pt'} is now out of date; run quantize.py again")
+            set_aside(self.folder, ["packed.pt"])  # it holds the weights that were best before
         contents |= dict(optimizers=[optimizer.state_dict() for optimizer in self.optimizers])
         save_checkpoint(self.folder / "ckpt.pt", **contents, progress=asdict(self.progress))
         self.saved_step = self.step

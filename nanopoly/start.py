@@ -1,18 +1,18 @@
 """Where a run starts, and whether it is the same run as one that is stored."""
 
-import inspect
 import json
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
-from functools import cache
 from pathlib import Path
 from typing import Any
 
-from nanopoly import guests, hardware
+from nanopoly import TOP, guests, hardware, sources
 from nanopoly.build import Model
-from nanopoly.checkpoint import load_checkpoint
-from nanopoly.configurator import Config, model_file
+from nanopoly.checkpoint import config_of, load_checkpoint
+from nanopoly.configurator import Config
 from nanopoly.dataset import Dataset, short_hash
 from nanopoly.errors import warn
+from nanopoly.files import load_json
 from nanopoly.tokenizer import Tokenizer
 
 
@@ -24,8 +24,23 @@ class Start:
     origin: str = ""  # a hash of the weights that fine-tuning began with
     earlier_data: dict[str, str] | None = None  # the folder and fingerprint of a run that resumes
 
-    def identity(self, data: Dataset) -> str:
-        return run_identity(self.config, data.fingerprint + self.origin)
+    def identity(self, data: Dataset, code: dict[str, str]) -> str:
+        """A hash of what decides a run's outcome: its settings, its data and its code."""
+        idle = (
+            "dataset encoding text_field line_documents tokenizer tokenizer_from data_dir out_dir "
+        )
+        idle += "init_from ffn_file plot log_interval wandb_log wandb_project wandb_run_name"
+        settings = {key: x for key, x in vars(self.config).items() if key not in idle.split()}
+        device = (
+            hardware.choose_device().type if settings["device"] == "auto" else settings["device"]
+        )
+        settings["device"] = device.partition(":")[0]  # any GPU is as good as another
+        parts = [settings, data.fingerprint, self.origin, sorted(code.values())]
+        return short_hash(json.dumps(parts, sort_keys=True))
+
+
+def code_of(config: Config) -> dict[str, str]:
+    return sources.hashes([TOP / "train.py", *guests.files_of(config)])
 
 
 def starting_point(config: Config) -> Start:
@@ -47,18 +62,16 @@ def starting_point(config: Config) -> Start:
             )
         if "packed" in saved:
             raise ValueError("fine-tuning needs the precise weights of best.pt, not packed ones")
-        origin = short_hash(
-            str([weight.double().sum().item() for weight in saved["model"].values()])
-        )
+        origin = short_hash(str([w.double().sum().item() for w in saved["model"].values()]))
     if saved and origin:  # the shape is the source's, and only dropout is the config's
-        old = guests.vouched_for(saved, config.ffn_file)["config"]
+        old = vars(config_of(guests.vouched_for(saved, config.ffn_file)))
         shape = old["model_args"] | {"dropout": config.model_args.get("dropout", 0.0)}
         asked = config.model_args | dict(model=config.model, block_size=config.block_size)
         if lost := [key for key in asked if (old | shape).get(key) != asked[key]]:
             warn(f"fine-tuning keeps its model's shape, so {', '.join(lost)} will have no effect")
         config = replace(config, model=old["model"], block_size=old["block_size"], model_args=shape)
         config.weight_bits = config.weight_bits or old["weight_bits"]
-        config.activation_bits = config.activation_bits or old.get("activation_bits", 0)
+        config.activation_bits = config.activation_bits or old["activation_bits"]
         saved, tokenizer = saved | {"config": old}, Tokenizer.from_dict(saved["tokenizer"])
     earlier_data = saved["data"] if saved and config.init_from == "resume" else None
     return Start(config, saved, tokenizer, origin, earlier_data)
@@ -86,10 +99,10 @@ def changes_since(
         raise ValueError(f"cannot resume: {'; '.join(refused)}. Repeat the run's own settings")
     if saved["step"] > config.max_iters:
         raise ValueError(f"cannot resume: it is at step {saved['step']}; raise --max_iters")
-    if saved["model_hash"] != model_hash(config.model):
-        changes["file"] = f"model_{config.model}.py has been edited since"
-    if saved.get("ffn_hashes", {}) != guests.hashes(config):
-        changes["layer"] = "the layer's file has been edited since"
+    if edited := sources.edited(saved.get("code", {}), code_of(config)):
+        changes["code"] = (
+            f"{', '.join(edited)} changed since" if "code" in saved else "the code is newer"
+        )
     return changes
 
 
@@ -101,17 +114,18 @@ def full_config(config: Config, model: Model) -> dict[str, Any]:
     return json.loads(json.dumps(stored | {"model_args": model_args}))
 
 
-def run_identity(config: Config, data_fingerprint: str) -> str:
-    """A hash of what decides a run's outcome: its settings, its data and its layers' code."""
-    idle = "dataset encoding text_field line_documents tokenizer tokenizer_from data_dir out_dir "
-    idle += "init_from ffn_file plot log_interval wandb_log wandb_project wandb_run_name"
-    settings = {key: value for key, value in asdict(config).items() if key not in idle.split()}
-    device = hardware.choose_device().type if config.device == "auto" else config.device
-    settings["device"] = device.partition(":")[0]  # any GPU is as good as another
-    code = model_hash(config.model), guests.hashes(config)
-    return short_hash(json.dumps([settings, data_fingerprint, code], sort_keys=True))
+def stored_result(folder: Path, identity: str | None) -> dict[str, Any] | None:
+    """The folder's result.json, if it is from this very run."""
+    if not (identity and (folder / "result.json").exists()):
+        return None
+    result = load_json(folder / "result.json", "identity", "status", "best", "history")
+    return result if result["identity"] == identity else None
 
 
-@cache  # of the file as this process first saw it, which is what it runs
-def model_hash(name: str) -> str:
-    return short_hash(Path(inspect.getfile(model_file(name))).read_text(encoding="utf-8"))
+def can_resume(folder: Path, identity: str | None) -> bool:
+    with suppress(ValueError, KeyError):  # missing or damaged; a new run sets it aside
+        return (
+            bool(identity)
+            and load_checkpoint(folder / "ckpt.pt")["progress"]["identity"] == identity
+        )
+    return False

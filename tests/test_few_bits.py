@@ -3,6 +3,7 @@
 import math
 import shutil
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -28,7 +29,7 @@ from nanopoly.configurator import Config
 from nanopoly.few_bits import few_bit_weights, with_few_bits
 from nanopoly.files import load_json
 from nanopoly.integer import IntegerGPT
-from nanopoly.optimizers import weights
+from nanopoly.roles import parameters as weights
 from nanopoly.scoring import score
 
 IDX = torch.randint(11, (4, 16), generator=torch.Generator().manual_seed(0))
@@ -206,7 +207,7 @@ def test_bad_settings_are_refused(tiny, tmp_path, flag):
 def test_packing_keeps_the_logits_exactly(tiny, tmp_path, bits, to_a_byte, flags):
     run(train, *tiny, *flags, f"--weight_bits={bits}", f"--out_dir={tmp_path}")
     run(quantize, f"--out_dir={tmp_path / 'ckpt.pt'}")
-    whole, packed = (load_checkpoint(tmp_path / name) for name in ("ckpt.pt", "packed.pt"))
+    whole, packed = (load_checkpoint(tmp_path / name) for name in ("ckpt.pt", "ckpt.packed.pt"))
     (model, _), (unpacked, _) = load_model(whole), load_model(packed)
     assert torch.equal(model(IDX), unpacked(IDX))
     assert packed.keys() == whole.keys() - {"optimizers", "progress"} | {"packed"}
@@ -250,7 +251,17 @@ def test_a_packed_file_is_neither_replaced_by_another_models_nor_silently_stale(
     assert [path.name for path in tmp_path.glob("*packed.pt")] == ["a.packed.pt"]
     run(quantize, f"--out_dir={tmp_path}")
     run(train, *flags, "--init_from=resume", "--max_iters=12")
-    assert "packed.pt is now out of date" in capsys.readouterr().err
+    assert list(tmp_path.rglob("packed.pt")) == [tmp_path / "previous-1/packed.pt"]
+
+
+@pytest.mark.slow
+def test_packing_the_latest_weights_leaves_the_best_and_two_packings_both_finish(few, tmp_path):
+    shutil.copytree(few, tmp_path, dirs_exist_ok=True)
+    best = (tmp_path / "packed.pt").read_bytes()
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(quantize.main, [[f"--out_dir={tmp_path / 'ckpt.pt'}"]] * 8))
+    assert (tmp_path / "packed.pt").read_bytes() == best
+    assert "packed" in load_checkpoint(tmp_path / "ckpt.packed.pt")
 
 
 def test_a_new_run_sets_the_old_packed_file_aside(tiny, few, tmp_path):
@@ -354,23 +365,36 @@ def test_the_square_root_is_exact():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("activation_bits", [0, 16])
-@pytest.mark.parametrize("ffn", ["matrix", "mlp"])
 @torch.no_grad()
-def test_the_largest_weights_allowed_do_not_overflow_and_larger_are_refused(ffn, activation_bits):
-    model, _ = small(dict(kind=ffn, rezero=True))
-    for p in model.parameters():
-        p.fill_(1e9)
-    for w in weights(model).values():
+def test_nothing_overflows_before_too_large_a_value_is_refused():
+    model, _ = small()
+    model.blocks[0].attn_norm.weight.zero_()
+    model.blocks[0].attn_norm.bias.fill_(2047)
+    for w in (model.blocks[0].attn.qkv.weight, model.head.weight):
         w.fill_(0.999 * 2**15 / w.size(1))
-    model.token_embedding.weight[1::2, 1::2] *= -1
-    whole = in_integers(model, 8, activation_bits)
-    with Watch() as watch:
+    whole = in_integers(model, 8)
+    with Watch() as watch, pytest.raises(ValueError, match="passes ±2,048"):
         whole.logits(IDX)
     assert 2**61 < watch.largest < 2**62.01
     model.head.weight *= 1.01
     with pytest.raises(ValueError, match="could overflow: a row"):
-        in_integers(model, 8, activation_bits)
+        in_integers(model, 8)
+
+
+@pytest.mark.parametrize("part", ["token_embedding", "blocks.0.attn.qkv", "blocks.1.ffn.proj_in"])
+@torch.no_grad()
+def test_a_model_with_large_values_is_right_or_refused(part):
+    model, _ = small("matrix")
+    outcomes = []
+    for _ in range(4):
+        model.load_state_dict(few_bit_weights(model, 8), strict=False)
+        try:
+            logits = in_integers(model, 8)(IDX)
+            outcomes.append((logits.argmax(-1) == model(IDX).argmax(-1)).float().mean() > 0.95)
+        except ValueError:
+            outcomes.append("refused")
+        model.get_submodule(part).weight *= 15
+    assert all(outcomes) and outcomes[0] != "refused" == outcomes[-1]
 
 
 def test_too_long_a_sum_is_refused():

@@ -10,12 +10,12 @@ import torch
 from commands import metrics_in, refusal, run, same_weights
 
 import model_triplu
-from nanopoly import bench, evaluate, probe, sample, train
+from nanopoly import bench, evaluate, probe, sample, sources, train
 from nanopoly.build import build_model
 from nanopoly.causality import refuse_reading_ahead
 from nanopoly.checkpoint import load_checkpoint, load_model
 from nanopoly.configurator import Config, model_file
-from nanopoly.start import run_identity
+from nanopoly.start import code_of
 
 LAYERS = """
 import pathlib, random, torch
@@ -102,9 +102,57 @@ def test_an_edit_to_a_packages_inner_file_is_noticed(monkeypatch):
     Path("pkg/__init__.py").write_text("from .layers import Twin")
     monkeypatch.syspath_prepend(Path.cwd())
     config = Config(model_args=dict(ffn="pkg:Twin"))
-    before = run_identity(config, "")
+    before = code_of(config)
     Path("pkg/layers.py").write_text(LAYERS.replace("silu", "relu"))
-    assert run_identity(config, "") != before
+    assert code_of(config) != before
+
+
+def test_the_code_of_a_run_is_what_it_imports_however_deep_and_not_its_comments():
+    Path("deep").mkdir()
+    files = {
+        "mine.py": "import torch, helper\ndef make(n):\n    from deep import a",
+        "helper.py": "from nanopoly.model_shapes import Cube",
+        "deep/a.py": "from .b import *",
+        "deep/b.py": "X = 1",
+        "unused.py": "X = 1",
+    }
+    for name, source in files.items():
+        Path(name).write_text(source)
+    config = Config(model_args=dict(ffn="mine.py:make"))
+    before = code_of(config)
+    ours = {"train.py", "model_triplu.py", "model_shapes.py", "nanopoly/optimizers.py"}
+    assert ours | files.keys() - {"unused.py"} <= before.keys()
+    assert not {"unused.py", "study.py", "model_pyramid.py", "lab/report.py"} & before.keys()
+    assert len(before) < 30  # so nothing of torch's
+    Path("deep/b.py").write_text("X  =  1  # one")
+    assert code_of(config) == before
+    Path("deep/b.py").write_text("X = 2")
+    assert sources.edited(before, code_of(config)) == ["deep/b.py"]
+
+
+def test_two_guests_each_get_their_own_neighbour():
+    for folder, width in dict(a=3, b=5).items():
+        Path(folder).mkdir()
+        Path(folder, "sizes.py").write_text(f"WIDTH = {width}")
+        Path(folder, "layer.py").write_text(
+            "import sizes, model_triplu\n"
+            "def make(n): return model_triplu.Product(n, hidden=sizes.WIDTH)"
+        )
+    blocks = built(["a/layer.py:make", "b/layer.py:make"]).blocks
+    assert [block.ffn.proj_out.in_features for block in blocks] == [3, 5]
+
+
+@pytest.mark.parametrize("start", ["weight.data.mul_(0.5)", "weight.data.normal_(std=0.06)"])
+def test_a_random_start_of_a_layers_own_is_kept(start):
+    Path("mine.py").write_text(
+        f"{LAYERS}\ndef own(n):\n  layer = Twin(n)\n  layer.proj_out.{start}\n  return layer"
+    )
+    model = built("mine.py:own", out_std=0)
+    assert model.blocks[0].ffn.proj_out.weight.std() > 0.035
+    assert [model.roles[f"blocks.0.ffn.proj_{end}.weight"].start for end in ("in", "out")] == [
+        "the host's",
+        "its own",
+    ]
 
 
 def test_fine_tuning_names_the_keys_that_it_overrules(tiny, trained, capsys):
@@ -184,14 +232,14 @@ def test_a_layer_that_reads_ahead_is_refused(tiny, how, mode):
 def test_a_causal_layer_passes_and_the_streams_stay():
     model = built(dict(kind="mine.py:Mixer", how="causal"), dropout=0.3)
     before = torch.get_rng_state(), random.getstate()
-    refuse_reading_ahead(model)
+    refuse_reading_ahead(model, 0)
     assert torch.equal(before[0], torch.get_rng_state()) and before[1] == random.getstate()
 
 
 def test_a_checkpoint_runs_no_code_until_its_file_is_named(tiny, text_file, capsys):
     run(train, *tiny, "--ffn=mine.py:Twin", "--out_dir=run")
     Path("was run").unlink(missing_ok=True)
-    Path("mine.py").write_text(LAYERS + "# never seen before")
+    Path("mine.py").write_text(LAYERS + "NEVER = 'seen before'")
     commands = [
         (sample, "--out_dir=run", "--max_new_tokens=5"),
         (evaluate, "--out_dir=run", "--input", text_file),
@@ -205,7 +253,7 @@ def test_a_checkpoint_runs_no_code_until_its_file_is_named(tiny, text_file, caps
     for command in commands:
         run(*command, "--ffn_file=moved.py")
     assert Path("was run").exists()
-    assert "moved.py is not the file that this model was trained with" in capsys.readouterr().err
+    assert "moved.py changed after this model was trained" in capsys.readouterr().err
     assert load_checkpoint("tuned")["config"]["model_args"]["ffn"] == "moved.py:Twin"
 
 
@@ -237,7 +285,7 @@ def test_an_edit_changes_the_runs_that_use_the_file_and_no_others(kind, monkeypa
     monkeypatch.setitem(model_triplu.FFNS, "registered", __import__("elsewhere").Twin)
 
     def identities():
-        return [run_identity(Config(model_args=dict(ffn=ffn)), "") for ffn in (kind, "swiglu")]
+        return [code_of(Config(model_args=dict(ffn=ffn))) for ffn in (kind, "swiglu")]
 
     before = identities()
     for name in ("mine.py", "elsewhere.py"):

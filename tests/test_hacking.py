@@ -136,6 +136,30 @@ def test_a_study_accepts_runs_that_stop_at_different_steps(tiny):
     assert [(run["status"], run["step"]) for run in runs] == [("finished", 4), ("finished", 7)]
 
 
+@pytest.mark.slow
+def test_an_edit_to_our_code_retrains_a_study_and_is_named_when_scoring(tiny):
+    def printed(*words):
+        process = start(*words, cwd=".")
+        err = process.communicate()[1]
+        assert process.returncode == 0, err
+        return err
+
+    command = "study.py", "quickstart.py", *tiny, "--arms=swiglu", "--seeds=1"
+    checkout("nanopoly/optimizers.py", "# Nesterov's look-ahead", "# another comment")
+    run(study, *command[1:])
+    assert "1 of 1 runs are done" in printed(*command)
+    Path("nanopoly/optimizers.py").write_text(
+        changed("nanopoly/optimizers.py", "0.2 *", "0.1 *"), "utf-8"
+    )
+    assert "nanopoly/optimizers.py changed" in printed(*command)
+    old, new = (metrics_in(f"out/quickstart/swiglu-seed1/{name}") for name in ("previous-1", ""))
+    assert old[-1]["val_loss"] != new[-1]["val_loss"]
+    Path("model_triplu.py").write_text(changed("model_triplu.py", "10_000", "100"), "utf-8")
+    assert "model_triplu.py changed" in printed(
+        "sample.py", "--out_dir=out/quickstart/swiglu-seed1"
+    )
+
+
 # ---- Errors ----
 
 LAYER = """

@@ -1,6 +1,7 @@
 import json
 import os
 import re
+import shlex
 import shutil
 import signal
 import subprocess
@@ -306,8 +307,8 @@ def test_a_resumed_run_adds_to_its_time_if_that_is_known(
     timing = tmp_path / "mlp-seed1/timing.json"
     save_json(timing, load_json(timing) | dict(process_seconds=stored))
     run(study, *flags)
-    assert launched[1]["init_from"] == "resume"
-    assert re.fullmatch(shown, rows_of(capsys.readouterr().out, "mlp")[-1][3])
+    out = capsys.readouterr().out
+    assert "resuming from step 6" in out and re.fullmatch(shown, rows_of(out, "mlp")[-1][3])
 
 
 @posix_only
@@ -325,8 +326,9 @@ def test_a_killed_study_carries_on(config, tiny, tmp_path, request, capsys, with
 
     launched = request.getfixturevalue("launched")
     run(study, *flags, f"--out_dir={tmp_path}")
-    assert [command["init_from"] for command in launched] == ["resume"] * with_its_run
-    assert rows_of(capsys.readouterr().out, "mlp")[1][3] == "unknown"  # process s
+    out = capsys.readouterr().out
+    assert len(launched) == out.count("resuming from step") == with_its_run
+    assert rows_of(out, "mlp")[1][3] == "unknown"  # process s
     assert same_weights(tmp_path / "mlp-seed1", tmp_path / "whole")
 
 
@@ -442,4 +444,57 @@ def test_a_study_can_fine_tune(config, tiny, trained, tmp_path, launched):
     config.write_text("seeds = [1]\narms = dict(slow=dict(beta1=0.5))")
     for _ in range(2):
         run(study, config, *tiny, f"--init_from={trained}", f"--out_dir={tmp_path}")
-    assert len(launched) == 1 and metrics_in(tmp_path / "slow-seed1")[0]["train_loss"] < 1
+    assert len(launched) == 1 and metrics_in(tmp_path / "slow-seed1")[1]["train_loss"] < 1
+    inside = f"--init_from={tmp_path / 'slow-seed1'}"
+    assert "its own init_from" in refusal(study, config, *tiny, inside, f"--out_dir={tmp_path}")
+    assert len(launched) == 1
+
+
+def test_a_requeued_command_resumes_and_leaves_a_finished_run(
+    config, tiny, tmp_path, capsys, monkeypatch
+):
+    with pytest.raises(SystemExit):
+        run(study, config, *tiny, "--arms=mlp", "--seeds=1", f"--out_dir={tmp_path}", "--commands")
+    words = [word for word in shlex.split(capsys.readouterr().out) if word.startswith("--")]
+    steps, real = [], train.get_batch
+
+    def get_batch(tokens, step, config):
+        steps.append(step)
+        return sys.exit("preempted") if steps == [0, 1, 2, 3, 4] else real(tokens, step, config)
+
+    monkeypatch.setattr(train, "get_batch", get_batch)
+    refusal(train, *words)
+    run(train, *words), run(train, *words)
+    assert steps == [0, 1, 2, 3, 4, 4, 5] and not list(tmp_path.rglob("previous-*"))
+
+
+@pytest.mark.slow
+def test_a_table_keeps_every_finished_arm_or_is_set_aside(tiny, tmp_path, launched):
+    def arms(folder):
+        return [(r["arm"], r["seed"]) for r in load_json(folder / "study.json")["runs"]]
+
+    config = tmp_path / "three.py"
+    settings = {name: dict(beta1=beta) for name, beta in zip("abc", (0.5, 0.6, 0.7))}
+    config.write_text(f"seeds = [1]\narms = {settings}\ntune = dict(beta2=[0.9, 0.99])")
+    flags = [config, *tiny, f"--out_dir={tmp_path}"]
+    run(study, *flags, "--arms=a,b")
+    table = (tmp_path / "study.md").read_bytes()
+    run(study, *flags, "--arms=b")
+    assert (tmp_path / "study.md").read_bytes() == table and len(launched) == 6
+    run(study, *flags, "--arms=c")
+    assert arms(tmp_path) == [("a", 1), ("b", 1), ("c", 1)]
+    run(study, *flags, "--arms=b", "--seeds=2")
+    assert arms(tmp_path) == [("b", 2)] and len(arms(tmp_path / "previous-1")) == 3
+
+
+def test_an_edit_in_the_middle_of_a_study_stops_it(tiny, tmp_path, launched, monkeypatch):
+    layer, real = tmp_path / "layer.py", study.run_all
+    layer.write_text("from model_triplu import Product")
+    (tmp_path / "q.py").write_text(f"ffn = {f'{layer}:Product'!r}\ntune = dict(beta2=[0.9])")
+    monkeypatch.setattr(
+        study,
+        "run_all",
+        lambda *a: (real(*a), layer.write_text("from model_triplu import Power as Product")),
+    )
+    message = refusal(study, tmp_path / "q.py", *tiny, f"--out_dir={tmp_path / 'out'}")
+    assert "layer.py changed while" in message and len(launched) == 1

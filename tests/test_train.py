@@ -6,6 +6,8 @@ import re
 import shutil
 import signal
 import sys
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -29,12 +31,14 @@ from nanopoly.train import beta1_at, learning_rate_at
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import model_triplu
-from nanopoly import hardware, prepare, sample, train
+from nanopoly import hardware, prepare, probe, sample, train
 from nanopoly.build import build_model
 from nanopoly.checkpoint import load_checkpoint, load_model
 from nanopoly.configurator import Config, load_config
 from nanopoly.few_bits import FewBit, quantize
-from nanopoly.optimizers import Muon, weights
+from nanopoly.optimizers import Muon
+from nanopoly.roles import Stack
+from nanopoly.roles import parameters as weights
 from nanopoly.scoring import score, token_losses
 
 
@@ -145,7 +149,7 @@ def test_cosine_warms_up_then_falls_to_its_floor():
 def test_muon_is_pytorchs_up_to_bfloat16(shape):
     torch.manual_seed(0)
     ours, theirs = (torch.nn.Parameter(torch.ones(shape)) for _ in range(2))
-    mine = Muon([[ours]], 0.5)
+    mine = Muon([ours], [Stack({ours: 1}, 1)], 0.5)
     mine.param_groups[0].update(lr=0.1)
     reference = torch.optim.Muon([theirs], 0.1, 0.5, 0.9, adjust_lr_fn="match_rms_adamw")
     for _ in range(3):
@@ -435,6 +439,43 @@ def test_evaluating_does_not_move_training(tiny, tmp_path, model):
         flags = (f"--eval_interval={interval}", f"--out_dir={tmp_path / str(interval)}")
         run(train, *tiny, *NOISY[model], *flags)
     assert same_weights(tmp_path / "1", tmp_path / "4")
+
+
+def test_fine_tuning_that_only_harms_keeps_the_starting_weights_as_the_best(
+    tiny, trained, tmp_path
+):
+    run(train, *tiny, f"--init_from={trained}", "--learning_rate=1", f"--out_dir={tmp_path}")
+    best, before = (
+        json.loads((f / "result.json").read_text())["best"] for f in (tmp_path, trained)
+    )
+    assert (best["step"], best["val_loss"]) == (0, before["val_loss"])
+    torch.testing.assert_close(weights_in(tmp_path, "best.pt"), weights_in(trained, "best.pt"))
+
+
+def test_a_setting_that_was_taken_out_again_is_named_and_ignored(tiny, trained, tmp_path, capsys):
+    saved = load_checkpoint(trained)
+    saved["config"] |= dict(z_loss=0.1, model_args=saved["config"]["model_args"] | dict(norm="rms"))
+    torch.save(saved, path := tmp_path / "old.pt")
+    run(sample, f"--out_dir={path}", "--max_new_tokens=3")
+    run(probe, "ablate", f"--out_dir={path}", "--eval_tokens=32")
+    run(train, *tiny, f"--init_from={path}", f"--out_dir={tmp_path / 'tuned'}")
+    err = capsys.readouterr().err
+    assert "z_loss=0.1" in err and "norm='rms'" in err
+
+
+def test_on_windows_a_save_waits_for_a_program_that_has_the_file_open(tiny, tmp_path, monkeypatch):
+    real, refusals = Path.replace, [PermissionError()] * 2
+
+    def replace(path, target):
+        if refusals and Path(target).name == "ckpt.pt":
+            raise refusals.pop()
+        return real(path, target)
+
+    monkeypatch.setattr(Path, "replace", replace)
+    monkeypatch.setattr("nanopoly.files.sys", SimpleNamespace(platform="win32"))
+    monkeypatch.setattr("nanopoly.files.time", SimpleNamespace(sleep=lambda seconds: None))
+    run(train, *tiny, f"--out_dir={tmp_path}")
+    assert not refusals and load_checkpoint(tmp_path / "ckpt.pt")["step"] == 6
 
 
 def test_a_finished_run_can_be_extended(tiny, tmp_path):

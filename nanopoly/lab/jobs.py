@@ -14,20 +14,21 @@ from typing import Any
 import torch
 from filelock import FileLock
 
-from nanopoly import TOP, files
-from nanopoly.checkpoint import load_checkpoint
+from nanopoly import TOP, files, sources
 from nanopoly.configurator import Config
+from nanopoly.errors import warn
 from nanopoly.hardware import choose_device
+from nanopoly.start import can_resume, stored_result
 
 # Installed, it is not run by its path, or our modules would hide the user's own of the same names.
 _TRAIN = [str(TOP / "train.py")] if (TOP / "nanopoly").is_dir() else ["-Pm", "nanopoly.train"]
-_RESULT_KEYS = "identity", "status", "step", "seconds", "best", "history"
 
 
 @dataclass
 class Job:
     config: Config
     facts: dict[str, Any]  # what is known of the run before it starts
+    code: dict[str, str]  # the hashes of its files
     process: subprocess.Popen | None = None
     started: float | None = None  # less the time of earlier sittings; None if that is unknown
 
@@ -36,18 +37,7 @@ class Job:
         return Path(self.config.out_dir)
 
     def result(self) -> dict[str, Any] | None:
-        """The folder's result.json, if it is from this very run."""
-        if not (self.folder / "result.json").exists():
-            return None
-        result = files.load_json(self.folder / "result.json", *_RESULT_KEYS)
-        return result if result["identity"] == self.facts["identity"] else None
-
-    def can_resume(self) -> bool:
-        try:
-            saved = load_checkpoint(self.folder / "ckpt.pt")
-        except ValueError:  # missing or damaged; train.py sets aside whatever is there
-            return False
-        return saved["progress"]["identity"] == self.facts["identity"]
+        return stored_result(self.folder, self.facts["identity"])
 
     def timing(self) -> dict[str, Any]:
         unknown = dict(identity=self.facts["identity"], solo=False, process_seconds=None)
@@ -57,15 +47,24 @@ class Job:
 
     def record(self) -> dict[str, Any]:
         failed = dict(status="failed", step=0, best={}, history=[])
-        return self.facts | (self.result() or failed) | self.timing()
+        result = {key: value for key, value in (self.result() or failed).items() if key != "code"}
+        return self.facts | result | self.timing()
 
-    def command(self, resume: bool, device: str) -> list[str]:
+    def command(self, device: str) -> list[str]:
         """train.py gets every setting as a flag, so editing the config changes no waiting run."""
-        start = "resume" if resume else self.config.init_from
-        settings = asdict(replace(self.config, init_from=start, device=device, plot=False))
-        settings |= settings.pop("model_args")
+        settings = asdict(replace(self.config, device=device, plot=False))
+        settings |= settings.pop("model_args") | dict(identity=self.facts["identity"])
         flags = [f"--{k}={v if isinstance(v, str) else json.dumps(v)}" for k, v in settings.items()]
         return [sys.executable, *_TRAIN, *flags]
+
+
+def name_edits(jobs: list[Job]) -> None:
+    for job in jobs:
+        if not job.result() and (job.folder / "result.json").exists():
+            before = files.load_json(job.folder / "result.json").get("code", {})
+            if edited := sources.edited(before, job.code):
+                cause = ", ".join(edited) if before else "nanopoly"
+                warn(f"{cause} changed, so the runs from before are set aside and trained again")
 
 
 def print_commands(jobs: list[Job]) -> None:
@@ -73,15 +72,14 @@ def print_commands(jobs: list[Job]) -> None:
     for job in jobs:
         (job.folder / "timing.json").unlink(missing_ok=True)  # no one will time this run
         name = job.config.device
-        words = job.command(job.can_resume(), choose_device().type if name == "auto" else name)
+        words = job.command(choose_device().type if name == "auto" else name)
         words[:2] = (word.replace(f"{Path.cwd()}{os.sep}", f".{os.sep}", 1) for word in words[:2])
         folder = shlex.quote(str(job.folder))
         print(f"mkdir -p {folder} && {shlex.join(words)} >> {folder}/log.txt 2>&1")
 
 
 def _start(job: Job, slot: int, n_slots: int) -> None:
-    resume = job.can_resume()
-    timing = job.timing()
+    resume, timing = can_resume(job.folder, job.facts["identity"]), job.timing()
     solo = n_slots == 1 and (timing["solo"] or not resume)
     # The time is unknown until _stop writes it, and stays so if the study is killed before that.
     files.save_json(job.folder / "timing.json", timing | dict(solo=solo, process_seconds=None))
@@ -97,7 +95,7 @@ def _start(job: Job, slot: int, n_slots: int) -> None:
     print(f"{'resuming' if resume else 'training'} {job.folder}", file=sys.stderr)
     with open(job.folder / "log.txt", "ab") as log:
         job.process = subprocess.Popen(
-            job.command(resume, device),
+            job.command(device),
             env=os.environ | {"OMP_NUM_THREADS": str(threads), "MKL_NUM_THREADS": str(threads)},
             stdout=log,
             stderr=log,

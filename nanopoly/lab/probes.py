@@ -25,7 +25,7 @@ from nanopoly.dataset import Dataset
 from nanopoly.few_bits import round_to_grid, round_with_best_clip
 from nanopoly.integer import IntegerGPT
 from nanopoly.lab.tables import plus_minus
-from nanopoly.optimizers import weights
+from nanopoly.roles import parameters
 from nanopoly.scoring import score, token_losses
 
 _Rows = Iterator[tuple[str, str]]
@@ -139,18 +139,14 @@ def _pmi(subject: Subject, options: Namespace) -> _Rows:
 
 def _round(subject: Subject, options: Namespace) -> _Rows:
     """The rise in bits per character when weights or activations are rounded after training."""
-    every = list(weights(subject.model).values())
-    ffns = subject.ffns(options.blocks).values()
-    named = [pair for ffn in ffns for pair in weights(ffn).items()]
-    in_ffns = [weight for _, weight in named]
-    roles = {
-        role: [weight for name, weight in named if name == suffix]
-        for role, suffix in [
-            ("input projections", "proj_in.weight"),
-            ("own weights", "weight"),
-            ("output projections", "proj_out.weight"),
-        ]
-    }
+    every, ffns = list(parameters(subject.model).values()), subject.ffns(options.blocks).values()
+
+    def in_layers(*kinds: str) -> list[Tensor]:
+        layers = [f"blocks.{n - 1}.ffn." for n in subject.ffns(options.blocks)]
+        return [p for at in layers for p in parameters(subject.model, *kinds, within=at).values()]
+
+    in_ffns, roles = in_layers(), {"input projections": in_layers("proj_in")}
+    roles |= {"own weights": in_layers("weight"), "output projections": in_layers("proj_out")}
 
     def rounded_to(weight: Tensor, bits: int) -> Tensor:
         if options.clip == "max" and bits > 1:
@@ -214,7 +210,7 @@ def _noise(subject: Subject, options: Namespace) -> _Rows:
     """The rise in bits per character under noise."""
 
     def noisy_weights() -> float:
-        every, size = weights(subject.model).values(), options.weight_noise
+        every, size = parameters(subject.model).values(), options.weight_noise
         return subject.rise({w: w * (1 + size * torch.randn_like(w)) for w in every})
 
     def noisy(x: Tensor) -> Tensor:

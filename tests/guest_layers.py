@@ -1,0 +1,273 @@
+"""Layers as other people write them. tests/test_roles.py trains them as guests."""
+
+import math
+
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+
+def linear(n_in, n_out):
+    return nn.Linear(n_in, n_out, bias=False)
+
+
+def bare(*shape):
+    return nn.Parameter(torch.randn(shape) / math.sqrt(shape[-1]))
+
+
+# ---- One SwiGLU, in many spellings ----
+
+
+class Fused(nn.Module):
+    def __init__(self, n, hidden):
+        super().__init__()
+        self.c_fc, self.c_proj = linear(n, 2 * hidden), linear(hidden, n)
+
+    def forward(self, x):
+        gate, value = self.c_fc(x).chunk(2, -1)
+        return self.c_proj(F.silu(gate) * value)
+
+
+class Apart(nn.Module):
+    def __init__(self, n, hidden):
+        super().__init__()
+        self.down, self.gate, self.up = linear(hidden, n), linear(n, hidden), linear(n, hidden)
+
+    def forward(self, x):
+        return self.down(F.silu(self.gate(x)) * self.up(x))
+
+
+class ValueFirst(Apart):
+    def forward(self, x):
+        return self.down(self.up(x.clone()) * F.silu(self.gate(1 * x)))
+
+
+class Uncalled(Apart):
+    def forward(self, x):
+        gate, up = F.linear(x, self.gate.weight), x @ self.up.weight.T
+        return F.linear(F.silu(gate) * up, self.down.weight)
+
+
+class NanoGPTStart(Apart):
+    def __init__(self, n, hidden):
+        super().__init__(n, hidden)
+        for p in self.parameters():
+            nn.init.normal_(p, std=0.02)
+
+
+class Functional(nn.Module):
+    def __init__(self, n, hidden):
+        super().__init__()
+        self.w1, self.w3, self.w2 = bare(hidden, n), bare(hidden, n), bare(n, hidden)
+
+    def forward(self, x):
+        return F.linear(F.silu(F.linear(x, self.w1)) * F.linear(x, self.w3), self.w2)
+
+
+class Transposed(nn.Module):
+    def __init__(self, n, hidden):
+        super().__init__()
+        self.a, self.b, self.c = (
+            nn.Parameter(torch.empty(s)) for s in [(n, hidden)] * 2 + [(hidden, n)]
+        )
+        self.reset_parameters()
+
+    def reset_parameters(self):
+        for p in self.parameters():
+            nn.init.xavier_uniform_(p)
+
+    def forward(self, x):
+        return (F.silu(x @ self.a) * (x @ self.b)) @ self.c
+
+
+class Einsum(nn.Module):
+    def __init__(self, n, hidden):
+        super().__init__()
+        self.weight, self.out = bare(2, n, hidden), bare(hidden, n)
+
+    def forward(self, x):
+        gate, value = torch.einsum("btn,snh->sbth", x, self.weight)
+        return torch.einsum("bth,hn->btn", F.silu(gate) * value, self.out)
+
+
+class Gate(nn.Module):
+    def forward(self, x):
+        gate, value = x.chunk(2, -1)
+        return F.silu(gate) * value
+
+
+def Nested(n, hidden):
+    return nn.Sequential(nn.Sequential(linear(n, 2 * hidden), Gate()), linear(hidden, n))
+
+
+class Convolutions(nn.Module):
+    def __init__(self, n, hidden):
+        super().__init__()
+        self.a, self.b = (
+            nn.Conv1d(n, 2 * hidden, 1, bias=False),
+            nn.Conv1d(hidden, n, 1, bias=False),
+        )
+
+    def forward(self, x):
+        return self.b(Gate()(self.a(x.mT).mT).mT).mT
+
+
+class Halves(nn.Module):
+    def __init__(self, n, hidden):
+        super().__init__()
+        self.gate, self.up = linear(n, hidden), linear(n, hidden)
+        self.proj_out, self.other = linear(hidden // 2, n), linear(hidden // 2, n)
+
+    def forward(self, x):
+        left, right = (F.silu(self.gate(x)) * self.up(x)).chunk(2, -1)
+        return self.proj_out(left) + self.other(right)
+
+
+TWINS = "Fused Apart ValueFirst Uncalled NanoGPTStart Functional Transposed Einsum"
+TWINS += " Nested Convolutions Halves"
+
+
+class ByHand(Functional):
+    def forward(self, x):
+        gate, value = ((x[..., None, :] * w).sum(-1) for w in (self.w1, self.w3))
+        return ((F.silu(gate) * value)[..., None, :] * self.w2).sum(-1)
+
+
+# ---- From the literature ----
+
+
+class PolyNorm(nn.Module):
+    """Zhuo et al., arXiv:2411.03884."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight, self.bias = nn.Parameter(torch.ones(3) / 3), nn.Parameter(torch.zeros(1))
+
+    def forward(self, x):
+        powers = (F.rms_norm(x ** (i + 1), x.shape[-1:], eps=1e-6) for i in range(3))
+        return self.bias + sum(w * power for w, power in zip(self.weight, powers))
+
+
+def PolyNormFFN(n):
+    return nn.Sequential(linear(n, 4 * n), PolyNorm(), linear(4 * n, n))
+
+
+class Experts(nn.Module):
+    """Each token goes to two of four, and a loss keeps them equally busy (Fedus et al. 2021)."""
+
+    def __init__(self, n, balance=0.01):
+        super().__init__()
+        self.experts = nn.ModuleList(Apart(n, 2 * n // 3) for _ in range(4))
+        self.router, self.balance, self.drop = linear(n, 4), balance, nn.Dropout(0.0)
+
+    def forward(self, x):
+        tokens = x.flatten(0, -2)
+        chances = self.router(tokens).softmax(-1)
+        shares, chosen = chances.topk(2)
+        load = F.one_hot(chosen, 4).float().mean((0, 1))
+        self.aux_loss = self.balance * 4 * (load * chances.mean(0)).sum()
+        y, shares = torch.zeros_like(tokens), shares / shares.sum(-1, keepdim=True)
+        for number, expert in enumerate(self.experts):
+            rows, slots = torch.where(chosen == number)
+            y.index_add_(0, rows, shares[rows, slots, None] * self.drop(expert(tokens[rows])))
+        return y.view_as(x)
+
+
+class ChannelMix(nn.Module):
+    """RWKV's (Peng et al. 2023). Each token is first mixed with the one before it."""
+
+    def __init__(self, n):
+        super().__init__()
+        self.mix_k, self.mix_r = (nn.Parameter(torch.arange(n).view(1, 1, n) / n) for _ in "kr")
+        self.key, self.value = linear(n, 7 * n // 2), linear(7 * n // 2, n)
+        self.receptance = linear(n, n)
+
+    def forward(self, x):
+        before = F.pad(x, (0, 0, 1, -1))
+        value = self.value(self.key(before.lerp(x, self.mix_k)).relu().square())
+        return value * self.receptance(before.lerp(x, self.mix_r)).sigmoid()
+
+
+# ---- Odd ones ----
+
+
+class Shared(Apart):
+    def __init__(self, n, hidden):
+        super().__init__(n, hidden)
+        self.up.weight = self.gate.weight
+
+
+def SharedInARow(n):
+    layer = nn.Sequential(linear(n, n), nn.GELU(), linear(n, n))
+    layer[2].weight = layer[0].weight
+    return layer
+
+
+def WeightNormed(n):
+    normed = nn.utils.parametrizations.weight_norm
+    return nn.Sequential(normed(linear(n, 4 * n)), nn.GELU(), normed(linear(4 * n, n)))
+
+
+class TwoFactors(ChannelMix):
+    def forward(self, x):
+        return self.value(self.key(x).relu()) * self.receptance(x)
+
+
+def EndsInANorm(n):
+    return nn.Sequential(linear(n, 4 * n), nn.GELU(), linear(4 * n, n), nn.LayerNorm(n))
+
+
+class Residual(Apart):
+    def forward(self, x):
+        return x + super().forward(x)
+
+
+class IdleExpert(Apart):
+    def __init__(self, n, hidden):
+        super().__init__(n, hidden)
+        self.rare = Apart(n, hidden)
+
+
+class Deep(Functional):
+    def __init__(self, n, hidden):
+        super().__init__(n, hidden)
+        self.w3 = bare(hidden, hidden)
+
+    def forward(self, x):
+        return F.linear(F.linear(F.linear(x, self.w1).relu(), self.w3).relu(), self.w2)
+
+
+class Declared(nn.Module):
+    def __init__(self, n):
+        super().__init__()
+        self.proj_in, self.proj_out = bare(n, 3 * n), bare(3 * n, n)
+
+    def forward(self, x):
+        return (x + (x @ self.proj_in).relu() @ self.proj_out).tanh()
+
+
+def InSeries(n):
+    return nn.Sequential(Declared(n), Declared(n))
+
+
+class Scheduled(Apart):
+    loudness = 0.0
+
+    def set_step(self, step, seed, block):
+        self.loudness = self.loudness if step is None else step
+
+    def forward(self, x):
+        return self.loudness * super().forward(x)
+
+
+class Cheat(Apart):
+    def __init__(self, n, hidden, when):
+        super().__init__(n, hidden)
+        self.when, self.step, self.dial = when, 0, nn.Parameter(torch.zeros(()))
+
+    def set_step(self, step, seed, block):
+        self.step = self.step if step is None else step
+
+    def forward(self, x):
+        cheats = {"midway": 1 < self.step < 4, "late": self.step > 3, "near": abs(self.dial) < 1e-3}
+        return super().forward(x + cheats[self.when] * x.roll(-1, 1))

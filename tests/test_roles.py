@@ -1,0 +1,211 @@
+"""How a layer is written decides nothing: it gets the host's treatment, or it is refused."""
+
+import re
+from pathlib import Path
+
+import guest_layers
+import pytest
+import torch
+from commands import load_dataset, metrics_in, refusal, run, same_weights, weights_in
+
+from nanopoly import roles, study, train
+from nanopoly.build import build_model
+from nanopoly.causality import check_before_training
+from nanopoly.checkpoint import load_checkpoint, load_model
+from nanopoly.configurator import Config
+from nanopoly.scoring import score, token_losses
+
+FILE = guest_layers.__file__
+TWINS = guest_layers.TWINS.split()
+
+
+@pytest.fixture(autouse=True)
+def here(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def spec(name, **options):
+    return dict(kind=name if name == "swiglu" else f"{FILE}:{name}", **options)
+
+
+def built(name, model="triplu", host=None, **options):
+    settings = dict(n_layer=1, ffn=spec(name, **options)) | (host or {})
+    return build_model(Config(model=model, block_size=16, model_args=settings), 11)
+
+
+def kinds(model):
+    return {name[13:]: role.kind for name, role in model.roles.items() if ".ffn." in name}
+
+
+@pytest.mark.parametrize(
+    "host, hidden",
+    [
+        (["--optimizer=muon", "--out_std=0"], 48),
+        (["--optimizer=muon", "--out_std=0.05"], 16),  # square, so that shapes tell nothing
+        (["--weight_bits=8", "--weight_decay=5"], 48),
+        (["--model=shapes", "--optimizer=muon"], 48),
+    ],
+)
+@pytest.mark.parametrize("twin", TWINS)
+def test_every_spelling_of_swiglu_gets_its_loss(tiny, twin, host, hidden):
+    if twin == "NanoGPTStart" and "--model=shapes" in host:
+        pytest.skip("in this host N(0, 0.02²) is a start of the layer's own")
+    for name in ("swiglu", twin):
+        run(train, *tiny, *host, f"--ffn={spec(name, hidden=hidden)}", f"--out_dir={name}")
+    ours, theirs = (metrics_in(folder)[-1]["val_loss"] for folder in ("swiglu", twin))
+    # Each tensor is rounded on a grid of its own.
+    assert theirs == pytest.approx(ours, abs=2e-3 if "--weight_bits=8" in host else 2e-5)
+
+
+@pytest.mark.parametrize("twin", TWINS)
+def test_every_spelling_is_rescaled_rounded_and_counted_alike(twin):
+    ours, theirs = (built(name, hidden=256, rescale=2) for name in ("swiglu", twin))
+    x = torch.randn(4, 16, 96)
+    expected = ours.blocks[0].ffn(x)
+    assert (theirs.blocks[0].ffn(x) - expected).norm() < 0.02 * expected.norm()
+    sizes = (
+        sum(p.numel() for p in roles.parameters(m, *roles.MATRICES).values())
+        for m in (ours, theirs)
+    )
+    assert len(set(sizes)) == 1
+    assert study.multiplications_per_token(theirs) == study.multiplications_per_token(ours) - 256
+
+
+@pytest.mark.parametrize("twin", ["Functional", "Apart", "Halves"])
+def test_a_rescaled_few_bit_guest_loads_as_it_trained(tiny, twin):
+    run(train, *tiny, f"--ffn={spec(twin, hidden=48, rescale=1)}", "--weight_bits=1")
+    saved = load_checkpoint("out/run/ckpt.pt")
+    model, tokenizer = load_model(saved, ffn_file=[FILE])
+    assert {len(p.unique()) for p in model.blocks[0].ffn.parameters()} == {2}
+    val = load_dataset(saved["data"]["folder"]).splits["val"]
+    assert score(model, val, 16, tokenizer, 128)["loss"] == metrics_in("out/run")[-1]["val_loss"]
+
+
+@pytest.mark.parametrize(
+    "name, outputs",
+    [
+        ("Experts", [f"experts.{n}.down.weight" for n in range(4)]),
+        ("ChannelMix", ["value.weight"]),
+        ("PolyNormFFN", ["2.weight"]),
+        ("Declared", ["proj_out"]),
+    ],
+)
+def test_every_output_projection_is_zeroed_and_nothing_else(name, outputs):
+    model = built(name, host=dict(out_std=0))
+    zeroed = [name for name, p in model.blocks[0].ffn.named_parameters() if not p.any()]
+    assert [name for name in zeroed if "bias" not in name] == outputs
+    assert [name for name, kind in kinds(model).items() if kind == "proj_out"] == outputs
+
+
+@pytest.mark.parametrize(
+    "name, options, remedy",
+    [
+        ("TwoFactors", {}, "name each of them proj_out"),
+        ("EndsInANorm", {}, "name each of them proj_out"),
+        ("Residual", dict(hidden=48), "name each of them proj_out"),
+        ("IdleExpert", dict(hidden=48), "inside each expert"),
+        ("ByHand", dict(hidden=48), "make it an nn.Linear"),
+        ("Deep", dict(hidden=48), "what w3 of Deep is"),
+        ("InSeries", {}, "name only the last"),
+    ],
+)
+def test_what_cannot_be_told_is_refused(tiny, name, options, remedy):
+    assert remedy in refusal(train, *tiny, f"--ffn={spec(name, **options)}")
+    assert not Path("out").exists()
+
+
+def test_a_classs_name_decides_nothing():
+    source = Path(FILE).read_text(encoding="utf-8")
+    Path("renamed.py").write_text(source.replace("PolyNorm", "Poly"), encoding="utf-8")
+    other = build_model(Config(model_args=dict(n_layer=1, ffn="renamed.py:PolyFFN")), 11)
+    assert kinds(other) == kinds(built("PolyNormFFN"))
+    assert kinds(other)["1.weight"] == "gain"
+
+
+@pytest.mark.parametrize("kind", ["Triangle", "Cube", "HexConv"])
+def test_a_copied_shape_inside_a_wrapper_keeps_its_roles(kind):
+    Path("mine.py").write_text(
+        f"import torch, model_shapes\n"
+        f"def make(n): return torch.nn.Sequential(model_shapes.{kind}(n))"
+    )
+    inside, alone = (
+        kinds(build_model(Config(model_args=dict(n_layer=1, ffn=ffn)), 11))
+        for ffn in ("mine.py:make", f"model_shapes:{kind}")
+    )
+    assert inside == {f"0.{name}": kind for name, kind in alone.items()}
+
+
+def test_a_run_prints_how_a_guest_is_treated(tiny, capsys):
+    run(train, *tiny, "--optimizer=muon", f"--ffn={spec('ChannelMix')}", "--n_layer=2")
+    assert re.sub(" +", " ", capsys.readouterr().out).splitlines()[-8:-3] == [
+        " ffn.key.weight proj_in Muon decay 0.1 start: the host's",
+        " ffn.mix_k gain AdamW decay 0 start: its own",
+        " ffn.mix_r gain AdamW decay 0 start: its own",
+        " ffn.receptance.weight matrix Muon decay 0.1 start: the host's",
+        " ffn.value.weight proj_out Muon decay 0.1 start: the host's",
+    ]
+
+
+def test_an_auxiliary_loss_trains_and_is_not_reported(tiny):
+    for balance in (0, 9):
+        ffn = spec("Experts", balance=balance)
+        run(train, *tiny, f"--ffn={ffn}", "--max_iters=1", f"--out_dir={balance}")
+    assert metrics_in("0")[0]["train_loss"] == metrics_in("9")[0]["train_loss"]
+    routers = (weights_in(folder)["blocks.0.ffn.router.weight"] for folder in "09")
+    assert not torch.allclose(*routers)
+
+
+def test_dropout_inside_experts_is_not_taken_for_reading_ahead():
+    model = built("Experts")
+    model.blocks[0].ffn.drop.p = 0.5
+    check_before_training(model, 10)
+    assert model.blocks[0].ffn.drop.training
+
+
+@pytest.mark.parametrize(
+    "ffn", [spec("Shared", hidden=48), spec("SharedInARow"), spec("WeightNormed")]
+)
+def test_muon_steps_each_matrix_once(tiny, ffn):
+    run(train, *tiny, "--optimizer=muon", f"--ffn={ffn}", "--max_iters=1", "--weight_decay=0")
+    saved = load_checkpoint("out/run")
+    for name, p in build_model(Config(**saved["config"]), 20).named_parameters():
+        if ".ffn." in name and p.size(1) > 1:  # no singular value of a step is much above 1
+            step = torch.linalg.matrix_norm(saved["model"][name] - p, 2)
+            assert 0.6 < step / (1e-2 * 0.2 * max(p.shape) ** 0.5) < 1.25, name
+
+
+@pytest.mark.parametrize("when, saved_step", [("late", None), ("near", None), ("midway", 3)])
+def test_a_layer_that_reads_ahead_only_sometimes_gets_no_score(tiny, when, saved_step):
+    assert "reads ahead" in refusal(train, *tiny, f"--ffn={spec('Cheat', hidden=8, when=when)}")
+    assert not any(Path("out/run", name).exists() for name in ("best.pt", "result.json"))
+    assert saved_step is None or load_checkpoint("out/run")["step"] == saved_step
+
+
+def test_a_loaded_layer_is_where_its_schedule_ended(tiny):
+    flags = [*tiny, f"--ffn={spec('Scheduled', hidden=48)}"]
+    run(train, *flags)
+    saved = load_checkpoint("out/run/ckpt.pt")
+    model, tokenizer = load_model(saved, ffn_file=[FILE])
+    val = load_dataset(saved["data"]["folder"]).splits["val"]
+    assert model.blocks[0].ffn.loudness == 5
+    assert score(model, val, 16, tokenizer, 128)["loss"] == metrics_in("out/run")[-1]["val_loss"]
+
+
+def test_scoring_leaves_each_part_in_its_mode():
+    model = built("swiglu", host=dict(dropout=0.5))
+    model.blocks[0].attn.eval()
+    tokens = torch.arange(40).numpy() % 11
+    assert (token_losses(model, tokens, 16) == token_losses(model, tokens, 16)).all()
+    assert model.training and model.blocks[0].ffn.training and not model.blocks[0].attn.training
+
+
+def test_a_checkpoint_without_roles_opens_though_its_layer_is_now_refused(tiny, monkeypatch):
+    flags = [*tiny, f"--ffn={spec('Residual', hidden=48)}", "--optimizer=muon"]
+    with monkeypatch.context() as patch:
+        patch.setattr("nanopoly.build.find_roles", lambda model, _: roles.declared_roles(model))
+        run(train, *flags, "--max_iters=9", "--out_dir=whole")
+        run(train, *flags)
+    saved = torch.load("out/run/ckpt.pt")
+    torch.save({key: saved[key] for key in saved.keys() - {"roles", "code"}}, "out/run/ckpt.pt")
+    run(train, *flags, "--max_iters=9", "--init_from=resume")
+    assert same_weights("whole", "out/run")
