@@ -5,7 +5,7 @@ SHELL = bash
 BESIDES_TORCH = pytest hypothesis $(shell sed '/^\#/d; /^torch/d; s/>=.*//' requirements.txt)
 LAYER_TESTS = $(addprefix tests/test_, triplu.py shapes.py pyramid.py models.py hosts.py released.py)
 
-.PHONY: demo quick test test-torch gpu league lint
+.PHONY: demo quick test test-torch gpu league lesson lint
 
 demo: .venv/installed
 	$(BIN)/python train.py config/quickstart.py
@@ -41,6 +41,14 @@ gpu: .venv/for-tests
 league: .venv/installed
 	$(BIN)/python -m scripts.run_league $(STAGES) --compile=true
 	$(BIN)/python -m scripts.write_results
+
+# docs/lesson.md is the source. This runs it into the notebook, and copies out the README's picture.
+lesson: .venv/for-tests
+	$(BIN)/python -m jupytext --to ipynb --set-kernel python3 docs/lesson.md
+	$(BIN)/python -m nbconvert --execute --inplace --ExecutePreprocessor.record_timing=False docs/lesson.ipynb
+	$(BIN)/python -c "import base64, nbformat, sys; \
+		[cell] = [c for c in nbformat.read('docs/lesson.ipynb', 4).cells if 'readme' in c.metadata.get('tags', [])]; \
+		sys.stdout.buffer.write(base64.b64decode(cell.outputs[0].data['image/png']))" > docs/img/why_multiply.png
 
 lint: .venv/for-tests
 	$(BIN)/ruff check .

@@ -1,0 +1,177 @@
+"""docs/lesson.md is the source, and `make lesson` runs it into docs/lesson.ipynb."""
+
+import ast
+import base64
+import re
+import shutil
+
+import jupytext
+import nbformat
+import pytest
+from commands import ROOT
+from nbclient import NotebookClient
+
+from nanopoly import paired
+from nanopoly.files import load_json
+
+SOURCE, STORED = ROOT / "docs/lesson.md", ROOT / "docs/lesson.ipynb"
+
+
+def tagged(notebook, tag):
+    (cell,) = (cell for cell in notebook.cells if tag in cell.metadata.get("tags", []))
+    return cell
+
+
+def printed(cell):
+    return "".join(output.get("text", "") for output in cell.outputs)
+
+
+def pictures(notebook):
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    return [output.data["image/png"] for output in outputs if "image/png" in output.get("data", {})]
+
+
+def test_the_notebook_is_made_from_its_source():
+    def cells(path):
+        return [(c.cell_type, c.source, c.metadata.get("tags")) for c in jupytext.read(path).cells]
+
+    assert cells(STORED) == cells(SOURCE), "run `make lesson`"
+
+
+def test_the_notebook_is_stored_as_run_with_its_pictures():
+    notebook = nbformat.read(STORED, 4)
+    code = [cell for cell in notebook.cells if cell.cell_type == "code"]
+    assert [cell.execution_count for cell in code] == list(range(1, len(code) + 1))
+    assert len(pictures(notebook)) == sum("plt.show()" in cell.source for cell in code)
+    assert STORED.stat().st_size < 1_000_000
+    words = re.sub(r'"image/png": ".*"', "", STORED.read_text(encoding="utf-8"))
+    assert not re.findall(r'"stderr"|[\s"\']/\w+/|\b[A-Z]:\\\\', words)  # no warning, and no path
+    picture = tagged(notebook, "readme").outputs[0].data["image/png"]
+    assert (ROOT / "docs/img/why_multiply.png").read_bytes() == base64.b64decode(picture)
+
+
+# ---- The stored studies that it quotes ----
+
+
+def losses(study, arm, key="val_loss", but_seed=None):
+    runs = load_json(ROOT / f"results/{study}/study.json")["runs"]
+    return [run["best"][key] for run in runs if run["arm"] == arm and run["seed"] != but_seed]
+
+
+def test_the_lesson_quotes_stored_runs():
+    (chooser,) = {
+        run["seed"] for run in load_json(ROOT / "results/triplu_rates/study.json")["runs"]
+    }
+    league = load_json(ROOT / "results/league/study.json")
+    stored = [
+        ("league", "heldout_loss", league["tuning_seed"], league["comparisons"]),
+        ("triplu_char", "val_loss", None, 1),
+        ("triplu_best_rates", "val_loss", chooser, 1),  # the seed that chose a rate does not judge
+    ]
+    text = SOURCE.read_text(encoding="utf-8")
+    quoted = ast.literal_eval(re.search(r"(?ms)^studies = (\{.*?^\})", text)[1])
+    for (study, key, tuner, comparisons), row in zip(stored, quoted.values(), strict=True):
+        both = [losses(study, arm, key, tuner) for arm in ("swiglu", "triplu")]
+        assert row == (*([round(loss, 4) for loss in arm] for arm in both), comparisons)
+    rates = ast.literal_eval(re.search(r"(?m)^rates = (\{.*\})", text)[1])
+    assert rates == {r["arm"]: r["learning_rate"] for r in league["runs"] if r["arm"] in rates}
+
+
+def test_the_lessons_account_is_that_of_the_stored_studies():
+    def gaps(study, arm, other="swiglu"):
+        pairs = zip(losses(study, arm, "heldout_loss"), losses(study, other, "heldout_loss"))
+        return [ours - theirs for ours, theirs in pairs]
+
+    lead = gaps("league", "triplu")
+    assert len(lead) == 8 and max(lead) < 0
+    assert f"by {-paired.mean_and_margin(lead)[0]:.3f} nats" in SOURCE.read_text(encoding="utf-8")
+    for study in ("league_twice", "league_wikitext"):
+        mean, margin = paired.mean_and_margin(gaps(study, "triplu"), comparisons=5)
+        assert abs(mean) < margin
+    assert max(gaps("league", "triangle", "mlp")) < 0 < min(gaps("league", "triangle"))
+
+
+# ---- Running it ----
+
+
+def run_in_a_checkout(notebook, folder):
+    """In a copy of the code, which the lesson must leave as it found it."""
+    skipped = shutil.ignore_patterns(".*", "__pycache__", "data", "out", "results")
+    shutil.copytree(ROOT, folder, ignore=skipped)
+    before = set(folder.rglob("*"))
+    NotebookClient(notebook, resources=dict(metadata=dict(path=folder / "docs"))).execute()
+    assert not [path for path in set(folder.rglob("*")) - before if "__pycache__" not in path.parts]
+
+
+# A last cell, which prints what the prose relies on.
+NUMBERS = """
+def loud_share(z):
+    return (z.abs() > z.abs().max() / 4).float().mean().item()
+
+print(dict(
+    ffn_share=count(block.ffn) / count(block),
+    toy_weights={count(ffns[0]) for ffns in fits.values()},
+    inside={key: [error(f, targets[key[0]], inside) for f in ffns] for key, ffns in fits.items()},
+    outside={key: [error(f, targets[key[0]], ~inside) for f in ffns] for key, ffns in fits.items()},
+    alpha=layer.alpha,
+    slopes=list(slopes.values()),
+    loudness=[each(tokens).std().item() for each, _, _ in fresh.values()],
+    sums=sums.tolist(),
+    losses=[history[-1]["val_loss"] for history in histories.values()],
+    loud_shares=[sum(loud_share(z[u]) for u in units) / len(units) for z in (a, b, c, a * b * c)],
+    verdicts=list(verdicts.values()),
+))
+"""
+
+
+@pytest.mark.slow
+def test_the_lesson_runs_with_no_compiler_and_its_numbers_are_right(tmp_path, monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "nothing_compiled"))
+    notebook, stored = jupytext.read(SOURCE), nbformat.read(STORED, 4)
+    notebook.cells.append(nbformat.v4.new_code_cell(NUMBERS))
+    run_in_a_checkout(notebook, tmp_path / "checkout")
+    found = ast.literal_eval(printed(notebook.cells[-1]))
+    assert len(pictures(notebook)) == len(pictures(stored))
+
+    assert found["ffn_share"] == pytest.approx(2 / 3, abs=0.01)
+
+    assert tagged(notebook, "triplu").outputs[0].data["text/plain"] == "True"
+    assert len(found["toy_weights"]) == 1
+    inside, outside = found["inside"], found["outside"]
+    assert max(outside["x · y", "triplu"]) < 0.02
+    assert max(inside["x · y", "mlp"]) < 0.15 and min(outside["x · y", "mlp"]) > 1
+    mlp, swiglu, triplu = (sum(inside["|x − y|", kind]) for kind in ("mlp", "swiglu", "triplu"))
+    assert mlp < swiglu < triplu
+
+    assert round(found["alpha"]) == 13
+    assert found["slopes"] == pytest.approx([1, 2, 3, 3], abs=0.15)
+    mlp, _, triplu, without_alpha = found["loudness"]
+    assert without_alpha < mlp / 10 and mlp / 1.5 < triplu < mlp * 1.5
+
+    assert found["sums"] == [[20, 18, 6], [37, 14, 3], [47, 12, 1]]
+    assert re.fullmatch(r"Skipped: .*\n", printed(tagged(notebook, "fused")))
+
+    # Loosely, since each version of Python has its own text. On 3.11, both are near 1.45.
+    swiglu, triplu = found["losses"]
+    assert 1.1 < swiglu < 1.8 and abs(swiglu - triplu) < 0.06
+    *factors, product = found["loud_shares"]
+    assert product < min(factors) / 2
+
+    league, papers_rate, best_rates = found["verdicts"]
+    assert sum(league) < 0 and sum(papers_rate) < 0 and 0 < best_rates[0] < best_rates[1]
+
+    answers = printed(tagged(notebook, "answers"))
+    assert answers == printed(tagged(stored, "answers"))
+    gradient = "[104.0, 44.0, 10.0] [104.0, 44.0, 10.0]"
+    right = "[8, -1]", "4.9", "192 192", "74.0 74.0", gradient, "line 3", "+0.001 ± 0.022"
+    assert all(map(str.endswith, answers.splitlines(), right)) and answers.count("\n") == len(right)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
+def test_the_optional_cell_fuses_where_there_is_a_compiler(tmp_path):
+    notebook = jupytext.read(SOURCE)
+    notebook.cells = [tagged(notebook, "setup"), tagged(notebook, "fused")]
+    run_in_a_checkout(notebook, tmp_path / "checkout")
+    assert printed(notebook.cells[-1]).endswith("the same sums: True\n")
