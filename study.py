@@ -297,7 +297,7 @@ def main(argv: list[str]) -> None:
                 print("every run is done; for the table, leave out --commands")
                 return
             if kept := _finished_arms(plan, path, flags, rules):
-                # Two or more chosen arms name a baseline. One does not, so the config's order stays.
+                # One chosen arm names no baseline, so the config's order stays.
                 everyone = [arm for arm in file["arms"] if arm in arms + kept]
                 plan = _Planner(path, everyone if len(arms) == 1 else arms + kept, flags)
                 tuning, jobs = plan.complete(*rules, _require_done)
@@ -312,7 +312,7 @@ def main(argv: list[str]) -> None:
 def _finished_arms(
     plan: _Planner, path: str, flags: dict[str, Any], rules: tuple[Any, Any, Any, Any, Any]
 ) -> list[Any]:
-    """Those of the last table that were not asked for, but are done by today's settings and code."""
+    """Those of the last table that were not asked for, but are done, by today's settings."""
     kept, earlier = [], dict.fromkeys(_runs_in_table(plan.out_dir).values())
     for arm in (arm for arm in earlier if arm not in plan.configs):
         with suppress(Exception):  # whatever is wrong with it, the chosen arms get their table
