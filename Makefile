@@ -1,7 +1,6 @@
 PYTHON ?= python3
 BIN = .venv/bin
-SHELL = bash
-.SHELLFLAGS = -o pipefail -c
+NEW_ENOUGH = import sys; sys.version_info >= (3, 11) or sys.exit('nanopoly needs Python 3.11 or later; name one, as in: make demo PYTHON=python3.12')
 BESIDES_TORCH = pytest hypothesis $(shell sed '/^\#/d; /^torch/d; s/>=.*//' requirements.txt)
 LAYER_TESTS = $(addprefix tests/test_, triplu.py shapes.py pyramid.py models.py hosts.py released.py)
 
@@ -24,18 +23,9 @@ test-torch:
 	.venv-$(TORCH)/bin/python -m pip install --quiet "torch==$(TORCH).*" $(BESIDES_TORCH)
 	.venv-$(TORCH)/bin/python -m pytest $(LAYER_TESTS)
 
-# The GPU's tests, then its figures, which go to results/gpu.md under the card's name.
-gpu: .venv/for-tests
-	$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'no CUDA GPU')"
-	$(BIN)/python -m pytest -q -n auto --maxprocesses=12 tests/test_gpu.py tests/test_train.py -k gpu
-	mkdir -p out
-	$(BIN)/python bench.py heads decode pyramid --arms=transformer,triangle_wrap,matrix_late | tee out/gpu.md
-	printf '\nThe quickstart, with a wrapped triangle of 6 heads\n\n```\n' >> out/gpu.md
-	$(BIN)/python train.py config/quickstart.py --out_dir=out/gpu \
-		--ffn="{'kind': 'model_shapes:Triangle', 'layout': 'wrap', 'heads': 6, 'rescale': True}" \
-		| grep -E 'parameters|^step|^best' | tee -a out/gpu.md
-	echo '```' >> out/gpu.md
-	mv out/gpu.md results/gpu.md
+# With $(PYTHON) and the torch that it has. The report is out/gpu.txt.
+gpu:
+	$(PYTHON) -m scripts.check_gpu
 
 # Hours on a CPU. The rules are in config/league.py. For some only: make league STAGES="steps seconds"
 league: .venv/installed
@@ -55,9 +45,9 @@ lint: .venv/for-tests
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# A .venv is made anew only if it has no pip, or too old a Python.
 .venv/installed: requirements.txt
-	@$(PYTHON) -c "import sys; sys.version_info >= (3, 11) or sys.exit('nanopoly needs Python 3.11 or later; name one, as in: make PYTHON=python3.12')"
-	$(PYTHON) -m venv --clear .venv
+	@$(BIN)/python -c "import pip; $(NEW_ENOUGH)" 2>/dev/null || { $(PYTHON) -c "$(NEW_ENOUGH)" && $(PYTHON) -m venv --clear .venv; }
 	$(BIN)/python -m pip install --quiet -r requirements.txt
 	touch $@
 

@@ -87,6 +87,11 @@ class _Bench:
         return model_file(model).FFNS[kind](width, **options).to(self.device)
 
 
+def describe(device: torch.device) -> str:
+    card = torch.cuda.get_device_name(device) if device.type == "cuda" else device
+    return f"torch {torch.__version__} on {card}, {torch.get_num_threads()} CPU threads"
+
+
 def _now(device: torch.device) -> float:
     if device.type != "cpu":
         torch.accelerator.synchronize(device)
@@ -302,13 +307,15 @@ def main(argv: list[str]) -> None:
     why_not = why_not_compile(load_config(overrides=dict(compile=args.compile)), device, 0)
     how: bool | str = "blocks" if args.compile == "blocks" else True
     bench = _Bench(device, args.dtype, args.rounds, [False] if why_not else [False, how])
-    card = torch.cuda.get_device_name(device) if device.type == "cuda" else device
-    print(f"torch {torch.__version__} on {card}, {torch.get_num_threads()} CPU threads", end="")
-    print(f", uncompiled only ({why_not})" if why_not else "")
+    print(describe(device) + (f", uncompiled only ({why_not})" if why_not else ""))
 
     for name, rows in tables.items():
         title = rows.__doc__ if name in _TABLES else f"Training steps: {name}"
-        print(f"\n{title}\n\n{format_table(list(rows(bench)))}")
+        print(f"\n{title}\n")
+        done: list[dict[str, str]] = []
+        for row in rows(bench):  # each as it comes, since a table can take many minutes
+            done.append(row)
+            print(format_table(done).split("\n", 0 if len(done) == 1 else len(done) + 1)[-1])
 
 
 if __name__ == "__main__":

@@ -142,9 +142,10 @@ def tf32(device: torch.device, allowed: bool) -> Iterator[None]:
     with ExitStack() as restore:
         if device.type == "cuda":
             matmul = torch.backends.cuda.matmul
-            # Not the older allow_tf32, which cannot be read once a program has used this setting.
+            # Only the newer setting can always be read, and only the older one sets them both.
             restore.callback(setattr, matmul, "fp32_precision", matmul.fp32_precision)
-            matmul.fp32_precision = "tf32" if allowed else "ieee"
+            restore.callback(setattr, matmul, "allow_tf32", matmul.fp32_precision == "tf32")
+            matmul.allow_tf32 = allowed
         yield
 
 

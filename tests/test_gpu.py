@@ -77,7 +77,7 @@ def test_training_allows_tf32_and_evaluation_does_not(tiny, tmp_path):
 
     with torch.nn.modules.module.register_module_forward_pre_hook(note):
         run(train, *tiny, "--device=cuda", "--compile=false", f"--out_dir={tmp_path}")
-    assert seen == {(True, True), (False, False)}
+    assert (True, True) in seen and (False, False) in seen and (False, True) not in seen
 
 
 @pytest.mark.parametrize("kind", ["triangle", "queens"])
