@@ -5,43 +5,44 @@ python evaluate.py --out_dir=out/quickstart --input my.txt
 
 import argparse
 import os
-from collections import Counter
-from collections.abc import Iterable, Iterator
+import sys
 from pathlib import Path
 
 import numpy as np
 
 from nanopoly.checkpoint import load_checkpoint, load_model
+from nanopoly.dataset import read_with
 from nanopoly.errors import run_command, warn
 from nanopoly.hardware import choose_device
-from nanopoly.recipes import check_text_field, read_input
 from nanopoly.scoring import score
+from nanopoly.texts import Reader, check_text_field
 from nanopoly.tokenizer import END_OF_TEXT, Tokenizer
 
+_CHUNK = 1 << 18
 
-def _readable(chunks: Iterable[str], tokenizer: Tokenizer) -> Iterator[str]:
-    """The text without the characters that have no token. Those are named at the end."""
-    skipped: Counter[str] = Counter()
-    for chunk in chunks:
-        if tokenizer.end_of_text is None:  # the model knows no documents
-            chunk = chunk.replace(END_OF_TEXT, "\n")
-        for char in tokenizer.unknown(chunk):
-            skipped[char] += chunk.count(char)
-            chunk = chunk.replace(char, "")
-        yield chunk
-    if names := [char for char, _ in skipped.most_common()]:
-        more = f" and {len(names) - 50} more" if len(names) > 50 else ""
-        warn(f"left out {skipped.total():,} characters that have no token: {names[:50]}{more}")
+
+def _encode(text: str, tokenizer: Tokenizer) -> np.ndarray:
+    """Its ids. A few characters that have no token are named and left out."""
+    if tokenizer.end_of_text is None:  # the model knows no documents
+        text = text.replace(END_OF_TEXT, "\n")
+    if unknown := tokenizer.unknown(text):
+        size, text = len(text), text.translate(dict.fromkeys(map(ord, unknown)))
+        lost = f"{size - len(text):,} of {size:,} characters have no token, such as {unknown[:20]}"
+        if size - len(text) > size / 100:
+            raise ValueError(f"{lost}; past 1%, a score needs a model with --tokenizer=bpe")
+        warn(f"{lost}; they are left out")
+    chunks = (text[start : start + _CHUNK] for start in range(0, len(text) + 1, _CHUNK))
+    return np.concatenate([ids.astype(np.int32) for ids in tokenizer.encode_chunks(chunks)])
 
 
 def main(argv: list[str]) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--out_dir", default="out/quickstart", help="a run folder (its best.pt), or a .pt file")
-    add("--input", nargs="+", action="extend", required=True, help="text, JSON Lines or folders")
-    add("--encoding", default="utf-8-sig")
-    add("--text_field", help="the field of a JSON Lines row that holds its text (default: text)")
-    add("--line_documents", action="store_true", help="each line is a document")
+    add("--input", nargs="+", action="extend", required=True, help="text, JSON, CSV or folders")
+    add("--encoding", help="by default, this and the next two are as in training")
+    add("--text_field", action="append", help="a row's field or column; repeatable")
+    add("--line_documents", action=argparse.BooleanOptionalAction, help="each line is a document")
     add("--ffn_file", action="append", default=[], help="the code of the model's own layer, if any")
     add("--device", default="auto")
     args = parser.parse_args(argv)
@@ -49,9 +50,15 @@ def main(argv: list[str]) -> None:
     saved, device = load_checkpoint(args.out_dir), choose_device(args.device)
     model, tokenizer = load_model(saved, device, args.ffn_file)
     paths = [Path(os.path.expanduser(path)) for path in args.input]
-    check_text_field(paths, args.text_field)
-    text = read_input(paths, args.encoding, args.text_field or "text", args.line_documents)
-    tokens = tokenizer.encode("".join(_readable(text, tokenizer)))
+    check_text_field(paths, bool(args.text_field))
+    # Later wins: the run's settings, those that its dataset was prepared with, then the flags.
+    given = {flag: value for flag, value in vars(args).items() if value is not None}
+    prepared = read_with(saved["data"]["folder"]) or read_with(saved["config"]["dataset"])
+    how = vars(Reader()) | saved["config"] | prepared | given
+    has_documents = tokenizer.end_of_text is not None
+    reader = Reader(how["encoding"], how["text_field"], how["line_documents"], has_documents)
+    tokens = _encode("".join(reader.splits({"input": paths})["input"]), tokenizer)
+    print(reader.summary(), file=sys.stderr)
     if len(tokens) < 2:
         raise ValueError(f"the text has {len(tokens)} tokens, but a score needs 2")
     scores = score(model, tokens, model.config.block_size, tokenizer)

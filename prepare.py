@@ -11,7 +11,6 @@ import argparse
 import json
 import os
 import shutil
-from array import array
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -22,27 +21,13 @@ import numpy as np
 from filelock import FileLock, Timeout
 from tqdm import tqdm
 
-from nanopoly.configurator import JSON_LINES, Config
-from nanopoly.dataset import (
-    FORMAT,
-    Dataset,
-    open_folder,
-    open_nanogpt,
-    read_tokens,
-    sha256,
-    short_hash,
-)
+from nanopoly import dataset
+from nanopoly.configurator import Config
+from nanopoly.dataset import Dataset, open_folder, overlap, read_tokens, sha256, short_hash
 from nanopoly.errors import run_command
 from nanopoly.pmi import count_pmi
-from nanopoly.recipes import (
-    RECIPES,
-    Splits,
-    check_text_field,
-    input_files,
-    read_input,
-    read_text,
-    recipe_splits,
-)
+from nanopoly.recipes import RECIPES, recipe_splits
+from nanopoly.texts import Reader, Splits, check_text_field, walk
 from nanopoly.tokenizer import END_OF_TEXT, Tokenizer, load_gpt2, train_bpe
 
 _FILES = ("pmi.npz", "train.bin", "val.bin", "heldout.bin", "meta.json")  # in the order of writing
@@ -51,7 +36,11 @@ _MOST_BPE_TOKENS = 2**18
 
 
 def prepare(
-    splits: Splits, out_dir: str | Path, tokenizer: str | Tokenizer = "char", vocab_size: int = 512
+    splits: Splits,
+    out_dir: str | Path,
+    tokenizer: str | Tokenizer = "char",
+    vocab_size: int = 512,
+    reading: dict[str, Any] | None = None,  # the flags that the text was read with, for evaluate.py
 ) -> None:
     """Write `splits` to `out_dir` as tokens. `vocab_size` is for the "bpe" tokenizer."""
     if tokenizer == "bpe" and not 256 <= vocab_size <= _MOST_BPE_TOKENS:
@@ -59,6 +48,7 @@ def prepare(
     with _staging(Path(out_dir)) as stage:
         # 1. Copy the text to disk. Unless there is a validation split, the last tenth becomes one.
         names = _spool(splits, stage)
+        copied = {name: overlap(stage / name, stage / "train") for name in names if name != "train"}
 
         # 2. Choose the tokens: BPE's merges, or none, and then whatever characters are left.
         if tokenizer == "bpe":
@@ -71,10 +61,11 @@ def prepare(
         dtype = "<u2" if len(tokenizer.tokens) <= 2**16 else "<u4"
         summary = {name: _write_tokens(stage / name, tokenizer, dtype) for name in names}
         np.savez(stage / "pmi.npz", **vars(count_pmi(read_tokens(stage / "train.bin", dtype))))
-        version = FORMAT if tokenizer.pattern or tokenizer.end_of_text is not None else 1
-        meta = dict(format=version, dtype=dtype, splits=summary, tokenizer=tokenizer.to_dict())
+        version = dataset.FORMAT if tokenizer.pattern or tokenizer.end_of_text is not None else 1
+        meta: dict[str, Any] = dict(format=version, dtype=dtype, splits=summary, overlap=copied)
+        meta |= dict(reading=reading or {}, tokenizer=tokenizer.to_dict())
         (stage / "meta.json").write_text(json.dumps(meta, indent=1))
-    print(_describe(open_folder(Path(out_dir)), summary))
+    print(_describe(open_folder(Path(out_dir)), meta))
 
 
 def _write_tokens(text: Path, tokenizer: Tokenizer, dtype: str) -> dict[str, Any]:
@@ -122,31 +113,18 @@ def _staging(out_dir: Path) -> Iterator[Path]:
 
 def _spool(splits: Splits, stage: Path) -> list[str]:
     """Write each split's text to a file of its name. Returns the names."""
-    sizes, ends = dict.fromkeys(splits, 0), array("q")  # in characters; where documents end
+    sizes = {}  # in characters
     for name, chunks in splits.items():
         with _open_spool(stage / name, "w") as file:
-            for chunk in chunks:
-                sizes[name] += file.write(chunk)
-                if name == "train" and chunk.endswith(END_OF_TEXT):
-                    ends.append(sizes[name])
+            sizes[name] = sum(map(file.write, chunks))
     if "val" not in sizes:
-        if len(ends) == 1:
-            raise ValueError("there is 1 document, but validation needs another; or give one .txt")
         kept = sizes["train"] * 9 // 10
-        kept = min(ends[:-1], key=lambda end: abs(end - kept), default=kept)  # no document is cut
-        if ends and 3 * kept < sizes["train"]:
-            raise ValueError(
-                f"one document is most of the text, and only {kept:,} of {sizes['train']:,} "
-                "characters would train; give that file alone, or use prepare.py with --val"
-            )
         sizes["train"], sizes["val"] = kept, sizes["train"] - kept
-        with _open_spool(stage / "train", "r") as file:
-            steps = (min(_CHUNK, kept - done) for done in range(0, kept, _CHUNK))
-            kept_bytes = sum(len(file.read(n).encode(errors="surrogateescape")) for n in steps)
-        with open(stage / "train", "r+b") as head, open(stage / "val", "wb") as tail:
-            head.seek(kept_bytes)
+        with _open_spool(stage / "train", "r") as head, _open_spool(stage / "val", "w") as tail:
+            for done in range(0, kept, _CHUNK):
+                head.read(min(_CHUNK, kept - done))
             shutil.copyfileobj(head, tail)
-            head.truncate(kept_bytes)
+        os.truncate(head.name, os.path.getsize(head.name) - os.path.getsize(tail.name))
     for name, size in sizes.items():
         _require_two(name, size, "characters")
     return list(sizes)
@@ -176,9 +154,12 @@ def _require_two(name: str, size: int, unit: str) -> None:
 def dataset_for(
     config: Config, tokenizer: Tokenizer | None = None, earlier: dict[str, str] | None = None
 ) -> Dataset:
-    """A run's dataset. If a `tokenizer` is given, it is in those tokens, extended as need be."""
+    """A run's dataset. If a `tokenizer` is given, it is in those tokens, extended as need be.
+
+    `earlier` is the folder and fingerprint of the dataset that a resuming run had.
+    """
     wanted = tokenizer or _choose_tokenizer(config.tokenizer, config.tokenizer_from)
-    data = _as_it_comes(config, wanted)
+    data = _as_it_comes(config, wanted, earlier)
     if isinstance(wanted, Tokenizer):
         # Extending it now lets a fine-tuned run, when it resumes, find the folder that it had.
         alphabet = data.tokenizer.tokens if data.tokenizer.kind == "char" else []
@@ -190,7 +171,7 @@ def dataset_for(
         name: data.tokenizer.decode_chunks(read_tokens(data.folder / f"{name}.bin", ids.dtype))
         for name, ids in data.splits.items()
     }
-    name = f"encoded-{short_hash(f'{data.fingerprint} {wanted}')}"
+    name = f"{data.folder.resolve().name}-{short_hash(f'{data.fingerprint} {wanted}')}"
     return _cached(Path(config.data_dir) / name, lambda: splits, wanted)
 
 
@@ -210,7 +191,9 @@ def _choose_tokenizer(kind: str, source: str | Path | None) -> str | Tokenizer:
     return tokenizer
 
 
-def _as_it_comes(config: Config, wanted: str | Tokenizer) -> Dataset:
+def _as_it_comes(
+    config: Config, wanted: str | Tokenizer, earlier: dict[str, str] | None
+) -> Dataset:
     """In the dataset's own tokens, which for the user's text are characters."""
     name, path, cache = config.dataset, Path(config.dataset), Path(config.data_dir)
     if name in RECIPES:
@@ -219,7 +202,7 @@ def _as_it_comes(config: Config, wanted: str | Tokenizer) -> Dataset:
     if (path / "pmi.npz").exists() or all((path / f).exists() for f in ("meta.json", "train.bin")):
         return open_folder(path)
     if (path / "train.bin").exists():
-        return open_nanogpt(config, wanted)
+        return dataset.open_nanogpt(config, wanted)
     if not name or not (path.is_file() or path.is_dir()):
         raise ValueError(
             f"dataset {name!r} is not a file, a folder or a recipe ({', '.join(RECIPES)})"
@@ -228,15 +211,30 @@ def _as_it_comes(config: Config, wanted: str | Tokenizer) -> Dataset:
         folder = getattr(config, key)
         if folder and Path(folder).resolve().is_relative_to(path.resolve()):
             raise ValueError(f"our own files would become a part of {name}; give another --{key}")
+    reader = Reader(config.encoding, config.text_field, config.line_documents)
+    files = {file.relative_to(path): sha256(file) for file in walk(path) if file.is_file()}
+    # Splits could once share documents. Such a cache serves only the runs that began on it.
+    old = cache / _old_name(path, files, reader)
+    if earlier and old.exists() and Path(earlier["folder"]).name.startswith((old.name, "encoded-")):
+        return open_folder(old)
+    check_text_field([path], config.text_field != Config.text_field)
     # Named by its content, so an edited file is never served stale.
-    files = input_files(path)
-    content = f"{' '.join(map(sha256, files))} {config.encoding}"
-    if config.line_documents or path.is_dir() or path.suffix.lower() in JSON_LINES:
-        content += ascii([config.text_field, config.line_documents, [f.suffix for f in files]])
-    else:
-        next(read_text(files, config.encoding), None)  # so that a warning comes at every run
-    text = read_input([path], config.encoding, config.text_field, config.line_documents)
-    return _cached(cache / f"text-{short_hash(content)}", lambda: {"train": text}, "char")
+    content = ascii([{file.as_posix(): files[file] for file in files}, path.suffix, reader])
+    folder = cache / f"text-{short_hash(content)}"
+    data = _cached(folder, lambda: reader.splits({"train": [path]}), "char")
+    if reader.counts:
+        print(" ", reader.summary())
+    return data
+
+
+def _old_name(path: Path, hashes: dict[Path, str], reader: Reader) -> str:
+    files = [f for f in hashes if not any((path / up).is_symlink() for up in f.parents[:-1])]
+    content = f"{' '.join(hashes[file] for file in files)} {reader.encoding}"
+    is_json = path.suffix.lower() in (".jsonl", ".ndjson", ".json")
+    if reader.line_documents or path.is_dir() or is_json:
+        suffixes = [(path / file).suffix for file in files]
+        content += ascii([reader.fields[-1], reader.line_documents, suffixes])
+    return f"text-{short_hash(content)}"
 
 
 def _cached(folder: Path, splits: Callable[[], Splits], tokenizer: str | Tokenizer) -> Dataset:
@@ -251,14 +249,16 @@ def _cached(folder: Path, splits: Callable[[], Splits], tokenizer: str | Tokeniz
 # ---- The command ----
 
 
-def _describe(data: Dataset, summary: dict[str, Any]) -> str:
+def _describe(data: Dataset, meta: dict[str, Any]) -> str:
     lines = [f"  {data.tokenizer.kind} vocabulary of {len(data.tokenizer.tokens):,}"]
-    for name, split in summary.items():
+    for name, split in meta["splits"].items():
         tokens, size, end = split["tokens"], split["bytes"], data.tokenizer.end_of_text
         lines.append(f"  {name:8}{tokens:12,} tokens, {size / tokens:.2f} bytes per token")
         if end is not None:
             blocks = read_tokens(data.folder / f"{name}.bin", data.splits[name].dtype)
             lines[-1] += f", {sum((ids == end).sum() for ids in blocks):,} documents"
+    for name, share in meta["overlap"].items():
+        lines.append(f"  {share:.1%} of the {name} text is in training, word for word")
     table = data.pmi()
     unseen = (table.bins(data.splits["val"][:_CHUNK]) < 0).mean()
     edges = ", ".join(f"{edge:.2f}" for edge in table.edges)
@@ -279,11 +279,11 @@ def main(argv: list[str]) -> None:
     add_paths = partial(add, nargs="+", action="extend", type=_path)
     add("recipe", nargs="?", choices=RECIPES, metavar="NAME", help=", ".join(RECIPES))
     add_paths("--source", default=[], help="local files in place of a recipe's downloads")
-    add_paths("--input", help="text files, joined in this order; or JSON Lines, or folders")
+    add_paths("--input", help="text files, joined in this order; or JSON, CSV or folders")
     add_paths("--val", help="validation text (default: the last 10%% of the input)")
     add_paths("--heldout", help="text that is scored once, at the best checkpoint")
     add("--encoding", help="of those three (default: utf-8-sig)")
-    add("--text_field", help="the field of a JSON Lines row that holds its text (default: text)")
+    add("--text_field", action="append", help="a row's field or column (default: text); repeatable")
     add("--line_documents", action="store_const", const=True, help="each line is a document")
     add("--max_bytes", type=int, help="use only this prefix of the input")
     add("--max_eval_bytes", type=int, help="use only this prefix of --val and of --heldout")
@@ -295,9 +295,11 @@ def main(argv: list[str]) -> None:
 
     if args.vocab_size is not None and args.tokenizer_from:
         raise ValueError("--vocab_size does not apply to the tokens of --tokenizer_from")
-    reading = ("encoding", "text_field", "line_documents")
+    flags = ("encoding", "text_field", "line_documents")
+    reading = {flag: getattr(args, flag) for flag in flags if getattr(args, flag)}
+    reader = Reader(**reading)
     if args.recipe:
-        file_flags = ("input", "val", "heldout", *reading, "max_bytes", "max_eval_bytes")
+        file_flags = ("input", "val", "heldout", *flags, "max_bytes", "max_eval_bytes")
         if stray := [flag for flag in file_flags if getattr(args, flag) is not None]:
             raise ValueError(f"--{stray[0]} does not apply to a recipe; its files go in --source")
         if not args.out_dir and (args.tokenizer or args.tokenizer_from or args.vocab_size):
@@ -310,19 +312,21 @@ def main(argv: list[str]) -> None:
         if any(size is not None and size < 1 for size in (args.max_bytes, args.max_eval_bytes)):
             raise ValueError("--max_bytes and --max_eval_bytes must be above 0")
         out_dir, usual = args.out_dir, "char"
-        check_text_field(args.input, args.text_field)
-        how = {flag: getattr(args, flag) for flag in reading if getattr(args, flag)}
-        splits = {"train": read_input(args.input, max_bytes=args.max_bytes, **how)}
-        for name in ("val", "heldout"):
-            if paths := getattr(args, name):
-                splits[name] = read_input(paths, max_bytes=args.max_eval_bytes, **how)
+        given = dict(train=args.input, val=args.val, heldout=args.heldout)
+        paths = {name: given[name] for name in given if given[name]}
+        check_text_field(sum(paths.values(), []), bool(args.text_field))
+        limits = dict(train=args.max_bytes, val=args.max_eval_bytes, heldout=args.max_eval_bytes)
+        splits = reader.splits(paths, limits)
     else:
         raise ValueError("give a recipe's name, or --input FILE and --out_dir DIR; see --help")
     tokenizer = _choose_tokenizer(args.tokenizer or "auto", args.tokenizer_from)
     tokenizer = usual if tokenizer == "auto" else tokenizer
     if args.vocab_size is not None and tokenizer != "bpe":
         raise ValueError("--vocab_size applies only to --tokenizer bpe")
-    prepare(splits, out_dir, tokenizer, 512 if args.vocab_size is None else args.vocab_size)
+    vocab_size = 512 if args.vocab_size is None else args.vocab_size
+    prepare(splits, out_dir, tokenizer, vocab_size, reading)
+    if reader.counts:
+        print(" ", reader.summary())
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ import argparse
 import codecs
 import math
 import os
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from functools import cache
@@ -20,10 +21,12 @@ from nanopoly.checkpoint import load_checkpoint, load_model
 from nanopoly.errors import run_command
 from nanopoly.hardware import choose_device
 from nanopoly.integer import IntegerGPT
-from nanopoly.recipes import read_text
+from nanopoly.scoring import evaluating
+from nanopoly.texts import read_text
 from nanopoly.tokenizer import Tokenizer
 
 _REDRAWN = 32  # a prompt's last token may start this many characters, or tokens, before its end
+_ESCAPES = {r"\n": "\n", r"\t": "\t", "\\\\": "\\"}  # which a shell passes on as they are typed
 
 
 def generate(
@@ -41,11 +44,11 @@ def generate(
         yield ids[-1]
 
 
-@torch.no_grad()
 def _next_logits(model: Model, ids: Sequence[int]) -> Tensor:
     device = next(model.parameters()).device
     context = torch.tensor([ids[-model.config.block_size :]], device=device)  # (1, T)
-    return model(context)[0, -1].cpu().double()  # (vocab_size,)
+    with evaluating(model):  # here, so that nothing stays changed while a generator waits
+        return model(context)[0, -1].cpu().double()  # (vocab_size,)
 
 
 def _pick(logits: Tensor, temperature: float, top_k: int, top_p: float) -> int:
@@ -72,6 +75,7 @@ def generate_text(
     """Yield the text that follows `prompt`, up to the end of the document or a `stop` text."""
     end = tokenizer.end_of_text
     prompt = prompt.translate(dict.fromkeys(map(ord, tokenizer.unknown(prompt))))
+    prompt = _tail(prompt, tokenizer, model.config.block_size + 8 * _REDRAWN)
     newline = [0] if tokenizer.unknown("\n") else tokenizer.encode("\n").tolist()
     opening = [] if end is None else [end]  # a document starts where the last one ended
     ids, beyond = opening + tokenizer.encode(prompt).tolist() or newline, b""
@@ -84,6 +88,12 @@ def generate_text(
     decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
     texts = map(decoder.decode, islice(chain([beyond] if beyond else [], pieces), max_new_tokens))
     return _until(texts, list(filter(None, [stop] if isinstance(stop, str) else stop)))
+
+
+def _tail(text: str, tokenizer: Tokenizer, n_tokens: int) -> str:
+    """The end of a text, about `n_tokens` long: the model can see no further back."""
+    ids = tokenizer.encode(text[-n_tokens * max(map(len, tokenizer.tokens)) :])
+    return text if len(ids) < n_tokens else text[-tokenizer.measure(ids[-n_tokens:])[0] :]
 
 
 def _until(texts: Iterator[str], stops: list[str]) -> Iterator[str]:
@@ -163,6 +173,7 @@ def main(argv: list[str]) -> None:
         text.encode(errors="surrogateescape").decode(errors="replace")
         for text in (args.start, *args.stop)
     )
+    start, *stop = (re.sub(r"\\[nt\\]", lambda at: _ESCAPES[at[0]], x) for x in (start, *stop))
     if start.startswith("FILE:"):
         start = "".join(read_text([os.path.expanduser(args.start[5:])], args.encoding))
     if unknown := tokenizer.unknown(start + "".join(stop)):

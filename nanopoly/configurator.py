@@ -18,12 +18,13 @@ from typing import Any, Literal
 from nanopoly import TOP
 from nanopoly.errors import warn
 
-JSON_LINES = (".jsonl", ".ndjson", ".json")  # the endings of files that are read as JSON Lines
+TABLES = (".csv", ".tsv")
+ROW_FILES = (".jsonl", ".ndjson", ".jl", ".json", *TABLES)  # the endings of files that hold rows
 
 
 @dataclass
 class Config:
-    dataset: str = "python_docs"  # a recipe, a text or JSON Lines file, or a folder: docs/data.md
+    dataset: str = "python_docs"  # a recipe, a text, JSON or CSV file, or a folder: docs/data.md
     encoding: str = "utf-8-sig"  # of text files
     data_dir: str = "data"  # where recipes and text files are prepared
     out_dir: str = ""  # by default out/CONFIG, or out/CONFIG-ARM
@@ -52,7 +53,7 @@ class Config:
     compile: bool | Literal["auto", "blocks"] = "auto"  # on CUDA, and for long runs on a CPU
     plot: bool = True  # draw loss.png
     model_args: dict[str, Any] = field(default_factory=dict)  # every other key: for GPTConfig
-    text_field: str = "text"  # the field of a JSON Lines row that holds its text
+    text_field: str | list[str] = "text"  # the field or column that holds a row's text; or several
     line_documents: bool = False  # each line is a document, as in a list of names
     tokenizer: Literal["auto", "char", "bpe", "gpt2"] = "auto"  # auto: the dataset's own, or char
     tokenizer_from: str = ""  # a run whose tokenizer to use, or a folder with GPT-2's vocab.json
@@ -184,7 +185,7 @@ def _warn_of_idle_keys(config: Config) -> None:
     path = Path(config.dataset)
     is_tokens = os.path.exists(path / "train.bin")
     is_text = os.path.exists(path) and not is_tokens
-    is_json = path.suffix.lower() in JSON_LINES
+    has_rows = os.path.isfile(path) and path.suffix.lower() in ROW_FILES
     fine_tuning = config.init_from not in ("scratch", "resume")
     dataset, schedule = f"dataset={config.dataset!r}", f"schedule={config.schedule!r}"
     for keys, is_idle, cause in [
@@ -193,7 +194,7 @@ def _warn_of_idle_keys(config: Config) -> None:
         ("decay_all", not config.weight_decay, "weight_decay=0"),
         ("wandb_project wandb_run_name", not config.wandb_log, "wandb_log=False"),
         ("encoding text_field line_documents", not is_text, dataset),
-        ("line_documents" if is_json else "text_field", os.path.isfile(path), dataset),
+        ("line_documents", has_rows, dataset),
         ("tokenizer", fine_tuning, "a run as init_from"),
         ("tokenizer_from", fine_tuning and not is_tokens, "a run as init_from"),
     ]:
@@ -274,7 +275,8 @@ def convert(key: str, value: Any, hint: Any) -> Any:
     """`value` as plain data of the key's type. Text, as flags give it, is parsed if need be."""
     if isinstance(value, Path | range):
         value = str(value) if isinstance(value, Path) else list(value)
-    if isinstance(value, str) and hint is not str:
+    is_name = key == "text_field" and not str(value).startswith("[")  # a column may be called 2024
+    if isinstance(value, str) and hint is not str and not is_name:
         value = _parse(value)
     try:
         value = json.loads(json.dumps(value))  # a checkpoint must be able to hold it
@@ -329,7 +331,7 @@ def parse_flags(argv: list[str], usage: str | None) -> tuple[str | None, dict[st
                 takes_py = path or _training_keys().get(key) is str
                 value = words.pop(0) if takes_py or not words[0].endswith(".py") else True
             is_list = STUDY_KEYS.get(key) in (list, dict)
-            if key == "ffn_file" and key in flags:
+            if key in ("ffn_file", "text_field") and key in flags:
                 value = [*(flags[key] if isinstance(flags[key], list) else [flags[key]]), value]
             flags[key] = f"{flags[key]},{value}" if is_list and key in flags else value
         elif path is None:

@@ -5,16 +5,20 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from nanopoly.configurator import Config
+from nanopoly.errors import warn
 from nanopoly.pmi import PMITable, count_pmi
 from nanopoly.tokenizer import END_OF_TEXT, Tokenizer, load_gpt2
 
 FORMAT = 2
 _BLOCK = 8 << 20
+_PASSAGE = 64  # bytes; shorter ones recur by chance
 
 
 @dataclass
@@ -60,6 +64,9 @@ def open_folder(folder: Path) -> Dataset:
             if sha256(path) != hashes[name]:
                 raise ValueError
             splits[name] = np.memmap(path, dtype, mode="r")
+    for name, share in meta.get("overlap", {}).items():
+        if share > 0.1:
+            warn(f"{share:.0%} of the {name} text also trains, so it scores too well; cut repeats")
     content = json.dumps([meta["splits"], meta["tokenizer"]], sort_keys=True)
     return Dataset(folder, tokenizer, splits, short_hash(content))
 
@@ -97,6 +104,26 @@ def open_nanogpt(config: Config, wanted: str | Tokenizer) -> Dataset:
         tokenizer = tokenizer.extended([END_OF_TEXT])
     fingerprint = short_hash(f"{' '.join(map(sha256, files))} {tokenizer.end_of_text}")
     return Dataset(folder, tokenizer, splits, fingerprint)
+
+
+def read_with(folder: str | Path) -> dict[str, Any]:
+    """The flags with which prepare.py read its text, if it made this folder and it is there."""
+    path = Path(folder) / "meta.json"
+    is_ours = path.exists() and path.with_name("pmi.npz").exists()
+    return json.loads(path.read_bytes()).get("reading", {}) if is_ours else {}
+
+
+def overlap(scored: Path, train: Path) -> float:
+    """The share of a text that is in `train` word for word, judged at 1,000 places.
+
+    `train` is cut into passages. Around a place that was copied, one of them is sure to be found.
+    """
+    text = scored.read_bytes()
+    starts = np.linspace(0, max(len(text) - 2 * _PASSAGE, 0), 1000, dtype=int)
+    places = [{text[n : n + _PASSAGE] for n in range(start, start + _PASSAGE)} for start in starts]
+    with open(train, "rb") as file:
+        found = set.union(*places).intersection(iter(partial(file.read, _PASSAGE), b""))
+    return sum(not found.isdisjoint(place) for place in places) / len(places)
 
 
 def read_tokens(path: Path, dtype: str | np.dtype) -> Iterator[np.ndarray]:

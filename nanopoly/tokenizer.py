@@ -4,6 +4,7 @@ import codecs
 import hashlib
 import io
 import json
+import multiprocessing.pool
 import os
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -35,6 +36,7 @@ _GPT2_PIECES = (
 )
 _GPT2_SHA256 = "7db3ecccc3244b0f6caf9087f7d9c8224cbb8bdc6d01888e547329c0e064260f"  # of its tokens
 _GPT2_MARKER = "<|endoftext|>"  # its last token
+_GPT2_TIMEOUT = 120  # seconds, to download 1.5 MB
 _LONGEST_PIECE = 4_000_000  # characters; text with no space for longer than this is cut anyway
 
 _STAND_IN = 0x4E00  # SentencePiece reads letters, not bytes, so byte b is written as letter 4E00+b
@@ -198,8 +200,9 @@ def load_gpt2(folder: str | Path | None = None) -> Tokenizer:
     """GPT-2's tokens: from its vocab.json if `folder` holds one, or else from tiktoken."""
     if folder is None or not (path := Path(folder) / "vocab.json").exists():
         try:
-            encoding = tiktoken.get_encoding("gpt2")
-        except OSError as error:
+            with multiprocessing.pool.ThreadPool(1) as pool:  # tiktoken itself would wait for ever
+                encoding = pool.apply_async(tiktoken.get_encoding, ["gpt2"]).get(_GPT2_TIMEOUT)
+        except (OSError, multiprocessing.TimeoutError) as error:
             raise OSError(
                 f"cannot download GPT-2's vocabulary ({type(error).__name__}); put vocab.json from "
                 "Hugging Face's openai-community/gpt2 in a folder, and give --tokenizer_from FOLDER"

@@ -152,6 +152,12 @@ def test_a_repeated_list_flag_adds_and_any_other_replaces():
     assert parse_flags(argv.split(), "")[1] == dict(seeds="1,2,3", arms="a,b", max_iters="2")
 
 
+def test_text_fields_add_up_and_are_always_names():
+    assert from_flags("--text_field=a", "--text_field", "2").text_field == ["a", "2"]
+    assert from_flags('--text_field=["a", "2"]').text_field == ["a", "2"]  # as a study spells it
+    assert from_flags("--text_field=2024").text_field == "2024"
+
+
 @pytest.fixture
 def warnings(capsys):
     warn.cache_clear()
@@ -168,13 +174,14 @@ def warnings(capsys):
         (["--line_documents=true"], "--dataset=a.txt"),
         (["--line_documents=true", "--dataset=a.jsonl"], "--dataset=."),
         (["--encoding=cp1252", f"--dataset={ROOT / 'tests/format1/data'}"], "--dataset=a.txt"),
-        (["--text_field=story", "--dataset=a.txt"], "--dataset=a.jsonl"),
+        (["--line_documents=true", "--dataset=a.csv"], "--dataset=a.txt"),
+        (["--text_field=story"], "--dataset=a.csv"),
         (["--tokenizer=gpt2", "--init_from=."], "--init_from=scratch"),
     ],
 )
 def test_a_key_with_no_effect_gets_one_warning(idle, cure, warnings, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    Path("a.txt").touch(), Path("a.jsonl").touch()
+    Path("a.txt").touch(), Path("a.jsonl").touch(), Path("a.csv").touch()
     from_flags(*idle, cure)
     assert not warnings()
     from_flags(*idle), from_flags(*idle)

@@ -1,3 +1,4 @@
+import json
 import math
 
 import numpy as np
@@ -6,7 +7,7 @@ import torch
 from commands import refusal, run
 from torch import nn
 
-from nanopoly import evaluate
+from nanopoly import evaluate, prepare, train
 from nanopoly.checkpoint import load_checkpoint, load_model
 from nanopoly.errors import warn
 from nanopoly.scoring import token_losses
@@ -14,13 +15,13 @@ from nanopoly.scoring import token_losses
 
 @pytest.fixture
 def scored(trained, tmp_path, capsys):
-    def scored(text, *flags, name="in.txt"):
-        (tmp_path / name).write_bytes(text.encode())
+    def scored(text, *flags, name="in.txt", encoding="utf-8"):
+        (tmp_path / name).write_bytes(text.encode(encoding))
         capsys.readouterr(), warn.cache_clear()
         run(evaluate, f"--out_dir={trained}", "--input", tmp_path / name, *flags)
         out, err = capsys.readouterr()
         lines = [line.rsplit(maxsplit=1) for line in out.splitlines()]
-        return {name: float(value) for name, value in lines}, err
+        return {name: float(value) for name, value in lines}, err.partition("files read")[0]
 
     return scored
 
@@ -44,9 +45,43 @@ def test_the_scores_are_those_worked_by_hand(scored, trained):
     )
 
 
-def test_unknown_characters_are_named_and_left_out(scored):
-    scores, err = scored("\ufeffthe 猫cat猫\r\nQ")
-    assert scores == scored("the cat\n")[0] and "3 characters" in err and "['猫', 'Q']" in err
+def test_unknown_characters_are_left_out_up_to_one_in_a_hundred(scored, trained, tmp_path):
+    scores, err = scored("\ufeffthe 猫cat猫\r\nQ" + "owl " * 73)
+    assert scores == scored("the cat\n" + "owl " * 73)[0] and "3 of 303" in err
+    assert "['Q', '猫']" in err
+    (tmp_path / "in.txt").write_text("the QQQcat\n" + "owl " * 72)
+    message = refusal(evaluate, f"--out_dir={trained}", "--input", tmp_path / "in.txt")
+    assert "3 of 299" in message and "bpe" in message
+
+
+@pytest.mark.parametrize("how", ["directly", "prepared", "encoded again"])
+def test_text_is_read_as_the_run_did_unless_told_otherwise(scored, tiny, tmp_path, how):
+    def rows(**fields):
+        return json.dumps(fields, ensure_ascii=False) + "\n"
+
+    corpus = "".join(rows(body=f"the café sees owl {n}") for n in range(50))
+    (tmp_path / "a.jsonl").write_text(corpus, encoding="utf-16")
+    flags = [f"--dataset={tmp_path / 'a.jsonl'}", "--text_field=body", "--encoding=utf-16"]
+    if how != "directly":
+        flags += ["--tokenizer=bpe", "--vocab_size=260"] if how == "encoded again" else []
+        run(prepare, "--input", tmp_path / "a.jsonl", *flags[1:], "--out_dir", tmp_path / "d")
+        flags = [f"--dataset={tmp_path / 'd'}", "--tokenizer=char"]
+    run(train, *tiny, *flags, out := f"--out_dir={tmp_path / 'run'}")
+    row, utf_16 = rows(body="the café", text="owl"), dict(name="b.jsonl", encoding="utf-16")
+    assert scored(row, out, **utf_16)[0]["tokens scored"] == 8
+    assert scored(row, out, "--text_field=text", **utf_16)[0]["tokens scored"] == 3
+    assert scored("the owl", out, "--encoding=utf-8")[0]["tokens scored"] == 6
+
+
+def test_lines_and_markers_are_documents_only_if_they_were_in_training(scored, tiny, tmp_path):
+    (tmp_path / "a.txt").write_text("".join(f"owl {n} <|endoftext|>\n" for n in range(50)))
+    out = f"--out_dir={tmp_path / 'run'}"
+    flags = *tiny, f"--dataset={tmp_path / 'a.txt'}", out
+    run(train, *flags)
+    assert scored("owl\n<|endoftext|>\n", out)[0]["tokens scored"] == 17
+    run(train, *flags, "--line_documents")
+    assert scored("owl\n\n<|endoftext|>\n12", out)[0]["tokens scored"] == 6
+    assert scored("owl", out, "--no-line_documents")[0]["tokens scored"] == 2
 
 
 def test_documents_become_lines_for_a_model_without_them(scored, tmp_path):

@@ -70,7 +70,8 @@ def test_chunks_are_encoded_side_by_side(ours, monkeypatch):
 
 
 def test_prepare_through_tiktoken_or_from_the_folder(folder, ours, theirs, text_file, tmp_path):
-    flags = ("--input", text_file, "--val", text_file, "--tokenizer=gpt2", "--out_dir")
+    (tmp_path / "val.txt").write_text("other text")
+    flags = ("--input", text_file, "--val", tmp_path / "val.txt", "--tokenizer=gpt2", "--out_dir")
     assert "--tokenizer_from FOLDER" in refusal(prepare, *flags, tmp_path / "a")
     ranks = {token: rank for rank, token in enumerate(ours.tokens[:-1])}
     special = {"<|endoftext|>": 50256}
@@ -83,6 +84,22 @@ def test_prepare_through_tiktoken_or_from_the_folder(folder, ours, theirs, text_
     assert a.splits["train"].tolist() == theirs.encode(text_file.read_text(encoding="utf-8"))
 
 
+def test_a_stalled_download_of_the_vocabulary_ends(monkeypatch):
+    monkeypatch.setattr("nanopoly.tokenizer._GPT2_TIMEOUT", 0.05)
+    monkeypatch.setattr(tiktoken, "get_encoding", lambda name: threading.Event().wait(2))
+    with pytest.raises(OSError, match="Timeout.*--tokenizer_from"):
+        load_gpt2()
+
+
+def test_a_line_of_the_marker_is_gpt2s_own_token(folder, theirs, tmp_path):
+    (tmp_path / "a.txt").write_text("One.\n<|endoftext|>\nTwo.\n<|endoftext|>\n")
+    data = dataset_for(
+        Config(str(tmp_path / "a.txt"), data_dir=str(tmp_path), tokenizer_from=folder)
+    )
+    assert data.splits["val"].tolist() == theirs.encode("One.\n<|endoftext|>")
+    assert data.tokenizer.end_of_text == 50256
+
+
 @pytest.mark.parametrize("content", ['{"a": 0}', '{"a": ', "[1]"])
 def test_another_vocabulary_is_refused(tmp_path, content):
     (tmp_path / "vocab.json").write_text(content)
@@ -91,7 +108,7 @@ def test_another_vocabulary_is_refused(tmp_path, content):
 
 
 def test_documents_end_in_gpt2s_own_token(folder, theirs, tmp_path):
-    (tmp_path / "a.txt").write_text("Hello there\n" * 2)
+    (tmp_path / "a.txt").write_text("Hello there\nHello again\n")
     keys = dict(data_dir=str(tmp_path), line_documents=True, tokenizer_from=str(folder))
     data = dataset_for(Config(str(tmp_path / "a.txt"), **keys))
     assert data.splits["val"].tolist() == theirs.encode("Hello there<|endoftext|>")

@@ -5,6 +5,8 @@ import io
 import json
 import math
 import os
+import random
+import select
 import shutil
 import threading
 import zipfile
@@ -25,7 +27,8 @@ from nanopoly.checkpoint import load_checkpoint, load_model
 from nanopoly.configurator import Config
 from nanopoly.errors import warn
 from nanopoly.pmi import count_pmi
-from nanopoly.recipes import RECIPES, Download, byte_prefix
+from nanopoly.recipes import RECIPES, Download
+from nanopoly.texts import byte_prefix
 from nanopoly.tokenizer import Tokenizer, train_bpe
 
 
@@ -86,6 +89,10 @@ def test_an_ascii_locale(text, tmp_path):
         (gzip.compress(b"text", mtime=0), (), ["in.txt is not plain text", "unpack"]),
         (gzip.compress(b"text", mtime=0), ("--encoding", "latin-1"), ["unpack"]),
         (b"%PDF-1.4 all in ASCII " * 9, (), ["not plain text", "export"]),
+        (b"GIF89a\x01\0\x01\0\x80\xff", (), ["an image"]),
+        ("no mark ".encode("utf-16-le") * 9, (), ["in.txt", "NULs", "utf-16-le"]),
+        ("без метки ".encode("utf-16-be") * 9, (), ["NULs"]),
+        (b"some text " * 9, ("--text_field=text",), ["--text_field is for rows"]),
         (b"PK\x03\x04\x14\0word/document.xml", (), [".docx", "export"]),
         (b"some text " * 9, ("--tokenizer_from", "nowhere"), ["nowhere holds no checkpoint"]),
     ],
@@ -103,6 +110,7 @@ def test_a_failure_keeps_the_old_dataset_and_other_files_are_never_touched(text,
     refusal(prepare, "--input", tmp_path / "in.txt", "--out_dir", tmp_path / "data")
     assert load_dataset(tmp_path / "data").fingerprint == before
     (tmp_path / "meta.json").write_text("mine")
+    (tmp_path / "in.txt").write_text("good text " * 9)
     assert "not ours" in refusal(prepare, "--input", tmp_path / "in.txt", "--out_dir", tmp_path)
 
 
@@ -197,7 +205,7 @@ def test_more_than_65535_ids_take_a_wider_type(tmp_path):
 def test_many_chunks_equal_one(text, tmp_path, monkeypatch, flags):
     whole = prepared(tmp_path / "whole", text, *flags)
     monkeypatch.setattr(prepare, "_CHUNK", 97)
-    monkeypatch.setattr(recipes, "_CHUNK", 89)
+    monkeypatch.setattr("nanopoly.texts._CHUNK", 89)
     chunked = prepared(tmp_path / "chunked", text.replace("\n", "\r\n"), *flags)
     assert chunked.fingerprint == whole.fingerprint
     assert np.array_equal(chunked.pmi().pmi, whole.pmi().pmi)
@@ -249,17 +257,35 @@ def test_a_word_with_combining_marks_can_be_one_token(words):
     assert len(train_bpe([words * 50], every_merge).encode(words)) == 2
 
 
-def test_many_nuls_get_a_warning_at_every_run_and_a_few_are_content(text, tmp_path, capsys):
-    (tmp_path / "few.txt").write_text("a\0b" + text, encoding="utf-8")
-    (tmp_path / "many.txt").write_bytes(text.replace("é", "e").encode("utf-16-le"))
-    assert texts(load_dataset(tmp_path / "few.txt", tmp_path))["train"][:3] == "a\0b"
-    load_dataset(tmp_path / "many.txt", tmp_path, "utf-16-le")
-    assert not capsys.readouterr().err
-    for _ in range(2):
-        warn.cache_clear()
-        load_dataset(tmp_path / "many.txt", tmp_path)
-        (line,) = capsys.readouterr().err.splitlines()
-        assert all(word in line for word in ("50%", "many.txt", "NULs", "UTF-16", "token ids"))
+def test_token_ids_are_not_text_but_a_few_nuls_are(text, tmp_path):
+    data = prepared(tmp_path, "a\0b" + text)
+    assert texts(data)["train"][:3] == "a\0b"
+    with pytest.raises(ValueError, match="NULs.*give its folder"):
+        load_dataset(data.folder / "train.bin", tmp_path)
+
+
+@pytest.mark.parametrize("share", [0, 0.04, 0.5, 1])
+def test_the_share_of_validation_that_also_trains_is_measured(tmp_path, share, capsys):
+    fresh, copied = random.Random(0).randbytes(50_000).hex(), int(share * 10_000)
+    content = fresh[:90_000] + fresh[777 : 777 + copied] + fresh[90_000 + copied :]
+    warn.cache_clear()
+    folder = prepared(tmp_path, content).folder
+    out, err = capsys.readouterr()
+    said = float(out.partition("% of the val text is in training")[0].split()[-1])
+    assert said == pytest.approx(100 * share, abs=1) and bool(err) == (share > 0.1)
+    warn.cache_clear()
+    load_dataset(folder)  # as each later run does
+    assert capsys.readouterr().err == err
+
+
+def test_a_plain_file_named_for_scoring_never_trains(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in "abc":
+        Path(name).write_text(name * 2)
+    run(prepare, "--input", *"abc", "--val", tmp_path / "b", "c", "--heldout=c", "--out_dir=d")
+    assert texts(load_dataset("d")) == {"train": "aa", "val": "bb", "heldout": "cc"}
+    for flag in ("--val=./a", "--heldout=a"):
+        assert "named for scoring" in refusal(prepare, "--input=a", flag, "--out_dir=e")
 
 
 def test_all_the_work_is_done_inside_out_dir(text, tmp_path):
@@ -289,10 +315,10 @@ def test_the_next_run_clears_what_a_killed_one_left(text, tmp_path):
 # ---- Stored forms ----
 
 
-def test_plain_characters_keep_the_released_folder_and_fingerprint(tmp_path):
+def test_plain_characters_keep_the_released_fingerprint(tmp_path):
     (tmp_path / "my.txt").write_bytes("the owl sees the café.\n".encode() * 9)
     data = load_dataset(tmp_path / "my.txt", tmp_path)
-    assert (data.folder.name, data.fingerprint) == ("text-c9f650a7c865202b", "5d07a89f5c7b415c")
+    assert data.fingerprint == "5d07a89f5c7b415c"
     assert json.loads((data.folder / "meta.json").read_text())["format"] == 1
 
 
@@ -414,7 +440,9 @@ def serve(monkeypatch):
                     self.send_header("Content-Range", f"bytes 0-{len(reply) - 1}/{len(body)}")
                 self.send_header("Content-Length", str(len(reply)))
                 self.end_headers()
-                self.wfile.write(reply[:100] if behaviour == "cut off" else reply)
+                self.wfile.write(reply[:100] if behaviour in ("cut off", "stalls") else reply)
+                if behaviour == "stalls":
+                    select.select([self.connection], [], [], 5)  # until the client gives up
 
             def log_message(self, *args):
                 pass
@@ -462,6 +490,14 @@ def test_a_failed_download_leaves_nothing(text, tmp_path, serve, behaviour, pref
     message = refusal(prepare, "shakespeare", "--out_dir", tmp_path / "data")
     assert "prepare.py shakespeare --source FILE" in message
     assert [path.name for path in tmp_path.rglob("*")] == ["downloads"]
+
+
+@pytest.mark.parametrize("prefix", [None, 500])
+def test_a_stalled_download_ends_in_a_line(text, tmp_path, serve, prefix, monkeypatch):
+    monkeypatch.setattr(recipes, "_TIMEOUT", 0.1)
+    serve("shakespeare", text.encode(), "stalls", prefix)
+    message = refusal(prepare, "shakespeare", "--out_dir", tmp_path / "data")
+    assert "timed out" in message and "--source FILE" in message
 
 
 def test_wikitext_comes_from_its_zip(text, tmp_path, serve):

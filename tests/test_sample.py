@@ -1,4 +1,5 @@
 import io
+import random
 import sys
 from collections import Counter
 from types import SimpleNamespace
@@ -10,7 +11,7 @@ from nanopoly.sample import generate_text
 
 from nanopoly import prepare, sample, train
 from nanopoly.checkpoint import load_checkpoint, load_model
-from nanopoly.tokenizer import Tokenizer
+from nanopoly.tokenizer import END_OF_TEXT, Tokenizer
 
 
 @pytest.fixture
@@ -84,6 +85,23 @@ def test_a_sample_ends_just_before_the_first_stop_text(sampled):
     assert sampled("--start=the ", "--stop=catcatcat").out[4:] == whole
 
 
+def test_a_line_end_can_be_typed_in_a_shell(sampled):
+    line = sampled("--start=owl.\nthe ", "--stop=\n").out
+    assert sampled(r"--start=owl.\nthe ", r"--stop=\n").out == line and line.count("\n") == 2
+    assert sampled(r"--start=a\\n\q").out.startswith(r"a\n\q")
+
+
+def test_a_model_in_training_samples_without_dropout_and_stays_in_training(trained):
+    saved = load_checkpoint(trained)
+    saved["config"]["model_args"]["dropout"] = 0.9
+    model, tokenizer = load_model(saved)
+    expected, said = "".join(generate_text(model, tokenizer, "the ", 30, 0)), ""
+    for piece in generate_text(model.train(), tokenizer, "the ", 30, 0):
+        assert torch.is_grad_enabled() and all(part.training for part in model.modules())
+        said += piece
+    assert said == expected
+
+
 def test_the_prompt_can_be_a_file(sampled, trained, tmp_path):
     (tmp_path / "p.txt").write_bytes("\ufeffthe café.\r\nthe ".encode())
     assert sampled(f"--start=FILE:{tmp_path / 'p.txt'}") == sampled("--start=the café.\nthe ")
@@ -94,9 +112,9 @@ def test_the_prompt_can_be_a_file(sampled, trained, tmp_path):
 def of_documents(request, tiny, tmp_path_factory):
     """A model of two stories, of which the first is three times as common."""
     folder = tmp_path_factory.mktemp("documents")
-    (folder / "in.txt").write_text(("once a time\n" * 3 + "once a pony\n") * 100)
-    flags = ["--input", folder / "in.txt", "--line_documents", "--out_dir", folder / "data"]
-    run(prepare, *flags, *(["--tokenizer=bpe", "--vocab_size=268"] * (request.param == "bpe")))
+    stories = ["once a time"] * 300 + ["once a pony"] * 100
+    text = [story + END_OF_TEXT for story in random.Random(0).sample(stories, len(stories))]
+    prepare.prepare({"train": text}, folder / "data", request.param, 268)
     steps = ("--max_iters=150", "--eval_interval=150", "--schedule=cosine")
     run(train, *tiny, *steps, f"--dataset={folder / 'data'}", f"--out_dir={folder}")
     return load_model(load_checkpoint(folder))
@@ -116,6 +134,19 @@ def test_a_prompt_that_ends_in_a_space_keeps_the_odds(of_documents):
     torch.manual_seed(0)
     said = Counter("".join(generate_text(*of_documents, "once a ", 9, 1.0)) for _ in range(80))
     assert 45 <= said["time"] <= 70 and 10 <= said["pony"] <= 30
+
+
+def test_a_long_prompt_costs_no_more_than_its_end(of_documents, monkeypatch):
+    def said(prompt):
+        torch.manual_seed(0)
+        return "".join(generate_text(*of_documents, prompt + "once a ", 9, 1.0))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(sample, "_tail", lambda text, *_: text)
+        uncropped = said("once a time " * 200)
+    sizes, encode = [], Tokenizer.encode
+    monkeypatch.setattr(Tokenizer, "encode", lambda t, s: sizes.append(len(s)) or encode(t, s))
+    assert said("once a time " * 100_000) == uncropped and sum(sizes) < 50_000
 
 
 def test_max_new_tokens_counts_a_token_that_runs_past_the_prompt(of_documents):
