@@ -22,29 +22,22 @@ Study keys (all but the last three can also be set in the config):
     --commands              train nothing, and print a shell command for each run still to do
 """
 
-import itertools
 import sys
 import zlib
 from collections.abc import Callable
 from contextlib import redirect_stdout, suppress
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
 from torch import nn
 
-from nanopoly import files, guests, prepare
+from nanopoly import configurator, files, guests, prepare
 from nanopoly.build import build_model
 from nanopoly.causality import check_before_training
-from nanopoly.configurator import (
-    STUDY_KEYS,
-    Config,
-    convert,
-    load_config,
-    parse_flags,
-    read_config_file,
-)
+from nanopoly.configurator import STUDY_KEYS, Config, convert, load_config
 from nanopoly.dataset import Dataset
 from nanopoly.errors import run_command
 from nanopoly.lab.jobs import Job, name_edits, print_commands, run_all
@@ -76,18 +69,11 @@ class _Planner:
         self.described: dict[str, tuple[Start, Dataset, dict[str, Any]]] = {}
         self.trials: dict[tuple[str, str], Job] = {}
         self.code: dict[str, str] = {}
-        for config in self.configs.values():
-            for key in ("init_from", "tokenizer_from"):
-                source = Path(getattr(config, key)).resolve()
-                if (
-                    source.exists()
-                    and getattr(config, key)
-                    and self.out_dir.resolve()
-                    in (source if source.is_dir() else source.parent).parents
-                ):
-                    raise ValueError(
-                        f"the study could replace its own {key}; give another --out_dir"
-                    )
+        for key, config in product(("init_from", "tokenizer_from"), self.configs.values()):
+            source = Path(name := getattr(config, key)).resolve()
+            folder = source.parent if source.is_file() else source
+            if name and source.exists() and self.out_dir.resolve() in folder.parents:
+                raise ValueError(f"the study could replace its own {key}; give another --out_dir")
         self.facts = [self.job(arm, c, 0, "").facts for arm, c in self.configs.items()]
         if len({arm["scored_text"] for arm in self.facts}) > 1:
             raise ValueError(
@@ -109,24 +95,23 @@ class _Planner:
         start, data, facts = self.described[model]
         own: dict[str, Any] = dict(seed=seed, learning_rate=config.learning_rate)
         code = code_of(start.config)
-        if edited := [
-            file for file in code if self.code.setdefault(file, code[file]) != code[file]
-        ]:
-            raise ValueError(f"{edited[0]} changed while the study ran; run the study again")
+        for file, digest in code.items():
+            if self.code.setdefault(file, digest) != digest:
+                raise ValueError(f"{file} changed while the study ran; run the study again")
         identity = replace(start, config=replace(start.config, **own)).identity(data, code)
         folder = self.out_dir / _folder_name(arm, f"{label}-seed{seed}")
         run = replace(config, out_dir=str(folder), **own)
         return Job(run, dict(arm=arm, **own, identity=identity) | facts, code)
 
     def complete(
-        self, tune: dict, tuning_seed: int, unit: str, rates: list, seeds: list, run: Callable
+        self, run: Callable, tune: dict, tuning_seed: int, unit: str, rates: list, seeds: list
     ) -> tuple[dict[str, dict], list[Job]]:
         """Tune, and then `run` the jobs that judge. Returns the trials, and those jobs."""
         tuning = {key: self.tune(key, tune[key], tuning_seed, unit, run) for key in tune}
         jobs = [
             self.job(arm, replace(config, learning_rate=rate), seed, f"-lr{rate}" * bool(rates))
             for arm, config in self.configs.items()
-            for rate, seed in itertools.product(rates or [config.learning_rate], seeds)
+            for rate, seed in product(rates or [config.learning_rate], seeds)
         ]
         run(jobs)
         return tuning, jobs
@@ -192,20 +177,16 @@ def _describe(config: Config) -> tuple[Start, Dataset, dict[str, Any]]:
     model = build_model(config, len(data.tokenizer.tokens), start.saved)
     check_before_training(model, config.max_iters)
     scored = data.tokenizer.decode(capped(data.splits["val"], config.eval_tokens))
-    return (
-        replace(start, saved=None),
-        data,
-        dict(
-            data=data.fingerprint,
-            scored_text=zlib.crc32(scored.encode()),
-            parameters=sum(p.numel() for p in model.parameters()),
-            multiplications=multiplications_per_token(model),
-            tokens_per_step=config.batch_size
-            * config.gradient_accumulation_steps
-            * config.block_size,
-            max_iters=config.max_iters,
-        ),
+    rows = config.batch_size * config.gradient_accumulation_steps
+    facts = dict(
+        data=data.fingerprint,
+        scored_text=zlib.crc32(scored.encode()),
+        parameters=sum(p.numel() for p in model.parameters()),
+        multiplications=multiplications_per_token(model),
+        tokens_per_step=rows * config.block_size,
+        max_iters=config.max_iters,
     )
+    return replace(start, saved=None), data, facts
 
 
 def _require_no_crash(jobs: list[Job]) -> None:
@@ -236,16 +217,17 @@ def _chosen_arms(choice: Any, arms: dict[str, Any]) -> list[str | None]:
 
 
 def main(argv: list[str]) -> None:
-    path, flags = parse_flags(argv, __doc__)
+    path, flags = configurator.parse_flags(argv, __doc__)
     if path is None:
         raise ValueError("give a config file: python study.py config/quickstart.py")
-    file = read_config_file(path)
+    file = configurator.read_config_file(path)
     for one, several in [("arm", "arms"), ("seed", "seeds")]:
         if one in flags:
             flags[several] = flags.pop(one)
     if "learning_rate" in flags:  # later wins: one rate on the command line ends the file's sweep
         file.pop("learning_rates", None)
-    file["tune"] = {key: values for key, values in file.get("tune", {}).items() if key not in flags}
+    given = {key.replace("learning_rates", "learning_rate") for key in flags}
+    file["tune"] = {key: values for key, values in file.get("tune", {}).items() if key not in given}
     if "unit" in flags and flags["unit"] != file.get("unit", "nats"):
         file.pop("target_loss", None)  # it is in the file's unit
     arms = _chosen_arms(flags.pop("arms", None), file.get("arms", {}))
@@ -284,7 +266,7 @@ def main(argv: list[str]) -> None:
         if any(split not in data.splits for _, data, _ in plan.described.values()):
             raise ValueError("this dataset has no heldout text; see prepare.py --heldout")
         for key, values in tune.items():  # a mistake in a later key must show now
-            for (arm, config), value in itertools.product(plan.configs.items(), values):
+            for (arm, config), value in product(plan.configs.items(), values):
                 plan.job(arm, _with(config, key, value), tuning_seed, "")
         if len({facts["data"] for facts in plan.facts}) > 1 and unit == "nats":
             print("the arms' tokens differ, so losses are in bits per byte", file=sys.stderr)
@@ -292,7 +274,7 @@ def main(argv: list[str]) -> None:
         with files.locked(plan.out_dir, "study"):
             _claim(plan.out_dir, name)
             rules = tune, tuning_seed, unit, rates, seeds
-            tuning, jobs = plan.complete(*rules, run)
+            tuning, jobs = plan.complete(run, *rules)
             if only_print:
                 print("every run is done; for the table, leave out --commands")
                 return
@@ -300,7 +282,7 @@ def main(argv: list[str]) -> None:
                 # One chosen arm names no baseline, so the config's order stays.
                 everyone = [arm for arm in file["arms"] if arm in arms + kept]
                 plan = _Planner(path, everyone if len(arms) == 1 else arms + kept, flags)
-                tuning, jobs = plan.complete(*rules, _require_done)
+                tuning, jobs = plan.complete(_require_done, *rules)
             comparisons = max(len(plan.configs) - 1, 1) if corrected else 1
             study: dict[str, Any] = dict(name=name, command=argv, unit=unit, target_loss=target)
             study |= dict(split=split, comparisons=comparisons)
@@ -309,16 +291,14 @@ def main(argv: list[str]) -> None:
     _require_no_crash(jobs)
 
 
-def _finished_arms(
-    plan: _Planner, path: str, flags: dict[str, Any], rules: tuple[Any, Any, Any, Any, Any]
-) -> list[Any]:
+def _finished_arms(plan: _Planner, path: str, flags: dict[str, Any], rules: Any) -> list[Any]:
     """Those of the last table that were not asked for, but are done, by today's settings."""
     kept, earlier = [], dict.fromkeys(_runs_in_table(plan.out_dir).values())
     for arm in (arm for arm in earlier if arm not in plan.configs):
         with suppress(Exception):  # whatever is wrong with it, the chosen arms get their table
             other = _Planner(path, [arm], flags)
             if all(other.facts[0][key] == plan.facts[0][key] for key in ("data", "scored_text")):
-                other.complete(*rules, _require_done)
+                other.complete(_require_done, *rules)
                 kept.append(arm)
     return kept
 
@@ -345,9 +325,7 @@ def _claim(out_dir: Path, name: str) -> None:
 def _check_tuning(tune: dict[str, Any], seed: int, seeds: list[int], rates: list[float]) -> None:
     for key, values in tune.items():
         if not isinstance(values, list) or not values or key in ("seed", "out_dir"):
-            raise ValueError(
-                f"tune needs a key of the run and a list of values, not {key}={values}"
-            )
+            raise ValueError(f"tune needs a run's key and a list of values, not {key}={values}")
         if len({repr(value) for value in values}) < len(values):
             raise ValueError(f"tune lists a value of {key} twice")
     if tune and seed in seeds:

@@ -4,12 +4,14 @@ import ast
 import difflib
 import importlib.machinery
 import inspect
+import itertools
 import json
 import math
 import os
 import runpy
 import sys
 import typing
+from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from types import ModuleType, UnionType
@@ -120,6 +122,10 @@ _INSTEAD_OF_NANOGPTS = {
 }
 
 
+# Layers that were given as classes, as from a notebook, by the names that stand for them.
+GIVEN_LAYERS: dict[str, Callable] = {}
+
+
 def load_config(
     path: str | Path | None = None, arm: str | None = None, overrides: dict[str, Any] | None = None
 ) -> Config:
@@ -227,7 +233,7 @@ def read_config_file(path: str | Path, _children: tuple[Path, ...] = ()) -> dict
     if file.suffix != ".py":
         raise ValueError(f"{path} is not a config: that is a Python file, as in `max_iters = 3`")
     names = runpy.run_path(str(file))
-    if callable(names.get("ffn")):
+    if callable(names.get("ffn")):  # a study's runs could not import it
         raise ValueError("ffn takes a name, so write your class as in 'mine.py:MyLayer'")
     settings = {
         name: convert(name, value, STUDY_KEYS[name]) if name in STUDY_KEYS else value
@@ -240,7 +246,11 @@ def read_config_file(path: str | Path, _children: tuple[Path, ...] = ()) -> dict
         raise ValueError(f"arms in {path} must map each name to a dict of overrides")
     if "base" in settings:
         base = convert("base", settings.pop("base"), str)
-        settings = _overlay(read_config_file(base, (*_children, file)), settings)
+        inherited = read_config_file(base, (*_children, file))
+        # Later wins here too: the base does not tune a key that this file, or an arm of it, sets.
+        for key in itertools.chain(settings, *settings.get("arms", {}).values()):
+            inherited.get("tune", {}).pop(key.replace("learning_rates", "learning_rate"), None)
+        settings = _overlay(inherited, settings)
     return settings
 
 
@@ -278,8 +288,8 @@ def convert(key: str, value: Any, hint: Any) -> Any:
     is_name = key == "text_field" and not str(value).startswith("[")  # a column may be called 2024
     if isinstance(value, str) and hint is not str and not is_name:
         value = _parse(value)
-    try:
-        value = json.loads(json.dumps(value))  # a checkpoint must be able to hold it
+    try:  # a checkpoint must be able to hold it
+        value = json.loads(json.dumps(value, default=_name_of if key == "ffn" else None))
     except TypeError as error:
         raise ValueError(f"{key} must be plain numbers, text, lists or dicts: {error}") from error
     is_union = typing.get_origin(hint) in (typing.Union, UnionType)
@@ -300,6 +310,15 @@ def convert(key: str, value: Any, hint: Any) -> Any:
     expected = getattr(hint, "__name__", "") if type(hint) is type else str(hint)
     expected = expected.replace("typing.", "").replace("Literal", "one of ")
     raise ValueError(f"{key} must be {expected}, not {value!r}")
+
+
+def _name_of(layer: Any) -> str:
+    """A class that is defined again gets a new name, so that earlier configs keep the old one."""
+    if not callable(layer):
+        raise TypeError(f"{layer!r} is no layer")
+    inner = getattr(layer, "func", layer)
+    names = (f"{inner.__module__}:{inner.__name__}" + "'" * n for n in itertools.count())
+    return next(name for name in names if GIVEN_LAYERS.setdefault(name, layer) is layer)
 
 
 def _parse(text: str) -> Any:

@@ -15,7 +15,7 @@ from typing import Any
 from torch import nn
 
 from nanopoly import sources
-from nanopoly.configurator import Config, model_file
+from nanopoly.configurator import GIVEN_LAYERS, Config, model_file
 from nanopoly.errors import is_ours
 
 _OURS = ("model_triplu", "model_shapes", "model_pyramid")
@@ -28,8 +28,9 @@ def specs_of(ffn: Any) -> list[dict[str, Any]]:
 
 
 def _place(spec: dict[str, Any]) -> str:
-    """Where a kind comes from; nothing for one of the host's own."""
-    return spec["kind"].rpartition(":")[0] if isinstance(spec.get("kind"), str) else ""
+    """Where a kind comes from; nothing for the host's own, and for a class given as such."""
+    kind = spec.get("kind")
+    return kind.rpartition(":")[0] if isinstance(kind, str) and kind not in GIVEN_LAYERS else ""
 
 
 def _changed(ffn: Any, change: Callable[[dict[str, Any]], dict[str, Any]]) -> Any:
@@ -105,8 +106,8 @@ def resolved(ffn: Any, host: ModuleType) -> Any:
 def _resolved(spec: dict[str, Any]) -> dict[str, Any]:
     spec = {key: value for key, value in spec.items() if key != "rescale"}
     if not (place := _place(spec)):
-        return spec
-    module, name = _import(place), spec["kind"].rpartition(":")[2]
+        return spec | {"kind": GIVEN_LAYERS.get(str(kind := spec.get("kind")), kind)}
+    module, name = _import(place), spec["kind"].rpartition(":")[2].rstrip("'")
     found = vars(module)
     if _is_model_file(place):  # a checkpoint may name these, so they are layers and nothing else
         found = module.FFNS | {k: v for k, v in found.items() if v in list(module.FFNS.values())}
@@ -130,7 +131,7 @@ def files_of(config: Config) -> list[Path]:
     host = model_file(config.model)
     modules: list[Any] = [host]
     for spec in specs_of(config.model_args.get("ffn")):
-        layer = host.FFNS.get(str(spec.get("kind")))  # a user may have added it
+        layer = (host.FFNS | GIVEN_LAYERS).get(str(spec.get("kind")))  # users may add to FFNS
         modules.append(
             _import(place)
             if (place := _place(spec))

@@ -209,3 +209,17 @@ def test_a_closed_pipe_is_not_an_error_message(call):
     done = subprocess.run([sys.executable, "-c", code], cwd=ROOT, env=env, **pipes)
     os.close(writer)
     assert (done.returncode, done.stderr) == (141, b"")
+
+
+@pytest.mark.parametrize(
+    "line, tuned",
+    [
+        ("n_layer = 1", ["learning_rate"]),
+        ("learning_rate = 1e-3", []),
+        ("learning_rates = [1e-3, 2e-3]", []),
+        ("arms = dict(hot=dict(learning_rate=1))", []),
+    ],
+)
+def test_a_base_does_not_tune_what_a_config_sets(tmp_path, line, tuned):
+    (tmp_path / "my.py").write_text(f"base = 'quickstart.py'\n{line}")
+    assert list(read_config_file(tmp_path / "my.py")["tune"]) == tuned

@@ -7,14 +7,14 @@ from pathlib import Path
 
 import pytest
 import torch
-from commands import metrics_in, refusal, run, same_weights
+from commands import metrics_in, python, refusal, run, same_weights
 
 import model_triplu
 from nanopoly import bench, evaluate, probe, sample, sources, train
 from nanopoly.build import build_model
 from nanopoly.causality import refuse_reading_ahead
 from nanopoly.checkpoint import load_checkpoint, load_model
-from nanopoly.configurator import Config, model_file
+from nanopoly.configurator import Config, load_config, model_file, parse_flags
 from nanopoly.start import code_of
 
 LAYERS = """
@@ -313,3 +313,33 @@ def test_mistakes_are_named(tiny, ffn, cause):
         "import torch\nnumber = abs\nnarrow = lambda n: torch.nn.Linear(n, 3)"
     )
     assert cause in refusal(train, *tiny, f"--ffn={ffn}", "--out_dir=run")
+
+
+def test_a_class_from_a_notebook_trains_and_loads(tiny):
+    def configured(activation, out_dir):
+        class Mine(torch.nn.Sequential):
+            def __init__(self, n):
+                super().__init__(torch.nn.Linear(n, 8), activation(), torch.nn.Linear(8, n))
+
+        overrides = parse_flags(tiny, "")[1] | dict(ffn=dict(kind=Mine), out_dir=out_dir)
+        return load_config(overrides=overrides)
+
+    # The cell is run again, edited, before the first config trains.
+    for config in [configured(torch.nn.ReLU, "ReLU"), configured(torch.nn.Tanh, "Tanh")]:
+        assert train.train(config)["status"] == "finished"
+        model, _ = load_model(load_checkpoint(config.out_dir))
+        assert type(model.blocks[0].ffn[1]).__name__ == config.out_dir
+
+
+@pytest.mark.slow
+def test_a_class_from_a_notebook_loads_after_a_restart(tiny):
+    start = f"""
+from nanopoly import checkpoint, configurator, train
+from torch import nn
+def Mine(n): return nn.Sequential(nn.Linear(n, 8), nn.ReLU(), nn.Linear(8, n))
+flags = configurator.parse_flags({tiny}, "")[1] | dict(ffn=Mine, out_dir={str(Path.cwd())!r})
+config = configurator.load_config(overrides=flags)
+"""
+    python("-c", start + "train.train(config)")
+    load = "print(checkpoint.load_model(checkpoint.load_checkpoint(config.out_dir))[0])"
+    assert "ReLU" in python("-c", start + load)

@@ -54,7 +54,8 @@ def test_a_run_learns_and_leaves_its_files(trained):
 def test_heldout_is_scored_at_the_best_checkpoint(tiny, text_file, tmp_path):
     # Validation is unlike the training text, so it gets worse and the best step is not the last.
     (tmp_path / "val.txt").write_text("tttteeee....hhhh" * 9)
-    inputs = ("--input", text_file, "--val", tmp_path / "val.txt", "--heldout", text_file)
+    (tmp_path / "h.txt").write_text("the owl sees the dog.\n" * 50)
+    inputs = ("--input", text_file, "--val", tmp_path / "val.txt", "--heldout", tmp_path / "h.txt")
     run(prepare, *inputs, "--out_dir", tmp_path / "data")
     flags = (f"--dataset={tmp_path / 'data'}", "--max_iters=40", "--eval_tokens=999", "--plot")
     run(train, *tiny, *flags, f"--out_dir={tmp_path}")
