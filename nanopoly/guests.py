@@ -30,7 +30,12 @@ def specs_of(ffn: Any) -> list[dict[str, Any]]:
 def _place(spec: dict[str, Any]) -> str:
     """Where a kind comes from; nothing for the host's own, and for a class given as such."""
     kind = spec.get("kind")
-    return kind.rpartition(":")[0] if isinstance(kind, str) and kind not in GIVEN_LAYERS else ""
+    return kind.rpartition(":")[0] if isinstance(kind, str) and not _given(kind) else ""
+
+
+def _given(kind: Any) -> Callable | None:
+    """After a restart, a class that was defined several times has its plain name again."""
+    return GIVEN_LAYERS.get(str(kind)) or GIVEN_LAYERS.get(str(kind).rstrip("'"))
 
 
 def _changed(ffn: Any, change: Callable[[dict[str, Any]], dict[str, Any]]) -> Any:
@@ -106,7 +111,7 @@ def resolved(ffn: Any, host: ModuleType) -> Any:
 def _resolved(spec: dict[str, Any]) -> dict[str, Any]:
     spec = {key: value for key, value in spec.items() if key != "rescale"}
     if not (place := _place(spec)):
-        return spec | {"kind": GIVEN_LAYERS.get(str(kind := spec.get("kind")), kind)}
+        return spec | {"kind": _given(spec.get("kind")) or spec.get("kind")}
     module, name = _import(place), spec["kind"].rpartition(":")[2].rstrip("'")
     found = vars(module)
     if _is_model_file(place):  # a checkpoint may name these, so they are layers and nothing else
@@ -131,12 +136,9 @@ def files_of(config: Config) -> list[Path]:
     host = model_file(config.model)
     modules: list[Any] = [host]
     for spec in specs_of(config.model_args.get("ffn")):
-        layer = (host.FFNS | GIVEN_LAYERS).get(str(spec.get("kind")))  # users may add to FFNS
-        modules.append(
-            _import(place)
-            if (place := _place(spec))
-            else inspect.getmodule(getattr(layer, "func", layer))
-        )
+        layer = _given(kind := spec.get("kind")) or host.FFNS.get(str(kind))  # users add to FFNS
+        home = inspect.getmodule(getattr(layer, "func", layer))
+        modules.append(_import(place) if (place := _place(spec)) else home)
     return [Path(file) for module in modules if (file := getattr(module, "__file__", None))]
 
 
@@ -151,9 +153,7 @@ def vouched_for(checkpoint: dict[str, Any], files: str | Sequence[str]) -> dict[
     files = [file for file in ([files] if isinstance(files, str) else map(str, files)) if file]
     config, stored = checkpoint["config"], checkpoint.get("ffn_hashes", {})
     ffn = config["model_args"].get("ffn")
-    needed = {
-        place for spec in specs_of(ffn) if (place := _place(spec)) and not _is_model_file(place)
-    }
+    needed = {place for place in map(_place, specs_of(ffn)) if place and not _is_model_file(place)}
     if not needed:
         return checkpoint
     given, moved = {file: _hash(inspect.getfile(_import(file))) for file in files}, {}

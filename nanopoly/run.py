@@ -31,7 +31,6 @@ from nanopoly.causality import check_before_training, refuse_reading_ahead
 from nanopoly.checkpoint import load_checkpoint, load_weights, save_checkpoint
 from nanopoly.configurator import Config
 from nanopoly.dataset import Dataset
-from nanopoly.errors import is_ours
 from nanopoly.few_bits import with_few_bits
 from nanopoly.files import locked, save_json, set_aside, write_atomically
 from nanopoly.optimizers import describe_layers
@@ -53,7 +52,7 @@ def open_run(
     config, run = start.config, Run(start, data, model, optimizers, machine)
     data.require_block(config.block_size)
     print(f"{run.n_parameters:,} parameters on {machine}")
-    if not all(map(is_ours, guests.files_of(config))):
+    if any(":" in str(spec.get("kind")) for spec in guests.specs_of(model.config.ffn)):
         print(describe_layers(model, optimizers))
     vocab_size = len(data.tokenizer.tokens)
     check_before_training(

@@ -90,6 +90,8 @@ def changes_since(
     fixed |= {"activation_bits", *saved["config"]["model_args"]}
     old = vars(Config()) | saved["config"]  # a key that is newer than the run was at its default
     before, now = (s["model_args"] | s for s in (old, full_config(config, model)))
+    if "'" in json.dumps([before["ffn"], now["ffn"]]):  # a notebook's class, defined again
+        before["ffn"], now["ffn"] = (json.dumps(s["ffn"]).replace("'", "") for s in (before, now))
     changes = {
         key: f"{key} was {before[key]!r} and is now {now[key]!r}"
         for key in now

@@ -3,6 +3,7 @@
 import json
 import random
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -329,6 +330,8 @@ def test_a_class_from_a_notebook_trains_and_loads(tiny):
         assert train.train(config)["status"] == "finished"
         model, _ = load_model(load_checkpoint(config.out_dir))
         assert type(model.blocks[0].ffn[1]).__name__ == config.out_dir
+    again = replace(configured(torch.nn.Tanh, "Tanh"), init_from="resume", max_iters=7)
+    assert train.train(again)["step"] == 7
 
 
 @pytest.mark.slow

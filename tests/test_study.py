@@ -99,6 +99,11 @@ def test_pairing_sees_a_gap_far_smaller_than_the_seeds_spread():
     assert "diverged@7" in rows_of(text, "unstable")[0][1]
 
 
+def test_a_gap_of_rounding_errors_is_no_verdict():
+    base, twin = best_arms(made_up({("base", 1): [2.0, 3.0], ("twin", 1): [2 - 1e-7, 3 - 1e-7]}))
+    assert verdict(twin, base, "nats") == "within noise"
+
+
 def test_one_seed_gets_no_verdict_and_shared_runs_no_times():
     text = format_study(made_up({("base", 1): [2.0], ("new", 1): [1.0]}, solo=False))
     losses, costs = rows_of(text, "new")
