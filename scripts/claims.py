@@ -35,10 +35,14 @@ class Claim:
     def measure(self, *studies: Study) -> list[Finding]:
         if self.function:
             return globals()[self.function](*studies)
-        (study,) = studies
+
+        def loss(side: str) -> Score:
+            study, _, arm = side.rpartition("/")
+            return studies[self.studies.index(study) if study else 0][arm]
+
         is_level = partial(level, tolerance=self.tolerance)
         tests: dict[str, Callable[..., Finding]] = {"<": lower, "=": is_level, "<=": no_worse}
-        return [tests[sign](study[a], study[b]) for a, sign, b in map(str.split, self.compare)]
+        return [tests[sign](loss(a), loss(b)) for a, sign, b in map(str.split, self.compare)]
 
 
 def load_claims() -> dict[str, list[Claim]]:
@@ -52,15 +56,24 @@ _DEGREES = ["swiglu", "degree2", "triplu", "degree4"]
 
 
 def on_both_splits(study: Study) -> list[Finding]:
-    heldout = [study.loss(arm, "heldout").named(f"heldout {arm}") for arm in ("triplu", "swiglu")]
-    return [lower(study["triplu"], study["swiglu"]), lower(*heldout)]
+    return [
+        lower(study.loss("triplu", split), study.loss("swiglu", split)).about(split)
+        for split in ("val", "heldout")
+    ]
+
+
+def _tuned(arm: str, *studies: Study) -> Score:
+    """From the study whose rate did best on seed 1. The seed that chose a rate may not judge it."""
+    return min((study[arm] for study in studies), key=lambda loss: loss.by_seed[1]).without(1)
+
+
+def at_the_best_rates(study: Study) -> list[Finding]:
+    triplu = _tuned("triplu", study)
+    return [lower(triplu, _tuned(arm, study)) for arm in ("swiglu", "swiglu_scaled")]
 
 
 def at_the_better_rate(*studies: Study) -> list[Finding]:
-    def best(arm: str) -> Score:
-        return min((study[arm] for study in studies), key=lambda s: sum(s.by_seed.values()))
-
-    return [lower(best("triplu"), best("swiglu"))]
+    return [lower(_tuned("triplu", *studies), _tuned("swiglu", *studies))]
 
 
 def gains_on_likely_pairs(study: Study) -> list[Finding]:
@@ -68,8 +81,8 @@ def gains_on_likely_pairs(study: Study) -> list[Finding]:
         ours, theirs = (study.probe("pmi", arm, label) for arm in ("triplu", "swiglu"))
         return (ours - theirs).named(name)
 
-    top = gap("bin 5", "gap in the top bin")
-    return [lower(top, gap("unseen", "on unseen")), lower(top, gap("bin 1", "in the lowest"))]
+    top = gap("bin 5", "highest")
+    return [lower(top, gap("unseen", "unseen")), lower(top, gap("bin 1", "lowest"))]
 
 
 def degrades(study: Study) -> list[Finding]:
@@ -78,14 +91,14 @@ def degrades(study: Study) -> list[Finding]:
         for arm in ("triplu", "triplu_normed")
     ]
     if all(best.by_seed == final.by_seed for best, final in pairs):
-        return [Finding("Too short to tell: every run was still improving", NOT_RUN)]
+        return [Finding("Every run was still improving", NOT_RUN)]
     return [lower(*pair) for pair in pairs]
 
 
 def alone_at_the_target(study: Study) -> list[Finding]:
     losses = {arm: study[arm].by_seed.values() for arm in _DEGREES}
     if (lowest := min(map(min, losses.values()))) > 1.08:
-        return [Finding(f"Too short to tell: the lowest loss of any run is {lowest:.3f}", NOT_RUN)]
+        return [Finding(f"No run got below {lowest:.3f}", NOT_RUN)]
     always = [arm for arm in losses if max(losses[arm]) <= 1.08]
     text = f"In every seed: {', '.join(always) or 'none'}"
     return [Finding(text, HOLDS if always == ["triplu"] else FAILS)]
@@ -94,7 +107,7 @@ def alone_at_the_target(study: Study) -> list[Finding]:
 def most_right_answers(study: Study) -> list[Finding]:
     def wrong(arm: str) -> Score:
         right = study.probe("arithmetic", arm, "all").by_seed
-        return Score(f"{arm} wrong", {seed: 1 - right[seed] / 100 for seed in right})
+        return Score(arm, {seed: 1 - right[seed] / 100 for seed in right})
 
     return [lower(wrong("degree4"), wrong(arm)) for arm in _DEGREES if arm != "degree4"]
 
@@ -112,8 +125,8 @@ def rounds_better(study: Study) -> list[Finding]:
 
 
 def input_projection_is_weak(study: Study) -> list[Finding]:
-    parts = "own weights", "input projections"
-    return [lower(*(_rounding(study, "cube", f"3 bits: {part}").named(part) for part in parts))]
+    own, inputs = "3 bits: own weights", "3 bits: input projections"
+    return [lower(_rounding(study, "cube", own), _rounding(study, "cube", inputs))]
 
 
 def mixed_precision(study: Study) -> list[Finding]:
@@ -124,14 +137,14 @@ def mixed_precision(study: Study) -> list[Finding]:
 def uniform_precision(study: Study) -> list[Finding]:
     def cost(plan: str) -> Score:
         label = f"output projections, centre to edge in thirds: {plan}"
-        return _rounding(study, "hexconv", label).named(f"{plan} bits")
+        return _rounding(study, "hexconv", label).named(plan.replace(", ", "/"))
 
     return [no_worse(cost("3, 3, 3"), cost(plan)) for plan in ("4, 3, 2", "2, 3, 4")]
 
 
 def _outer_and_random(study: Study, arm: str) -> tuple[Score, Score]:
-    outer, random = (study.probe("trim", arm, "outer rings dropped: 1", n) for n in (0, 1))
-    return outer.named("outer ring"), random.named("as many at random")
+    label = "outer rings dropped: 1"
+    return study.probe("trim", arm, label), study.probe("trim", arm, label, number=1)
 
 
 def outer_ring_is_cheap(study: Study) -> list[Finding]:
@@ -144,11 +157,13 @@ def rings_have_no_order(study: Study) -> list[Finding]:
 
 def ring_dropout_helps(study: Study) -> list[Finding]:
     def trimmed(arm: str, rings: int) -> Score:
-        loss = study[arm] + study.probe("trim", arm, f"outer rings dropped: {rings}")
-        return loss.named(f"{arm} less {rings} of 10 rings")
+        return study[arm] + study.probe("trim", arm, f"outer rings dropped: {rings}")
 
-    findings = [lower(trimmed("ring_dropout", n), trimmed("hexconv", n)) for n in (1, 2, 3)]
-    return [*findings, no_worse(study["ring_dropout"], study["hexconv"])]
+    findings = [
+        lower(trimmed("ring_dropout", n), trimmed("hexconv", n)).about(f"trimmed by {n}")
+        for n in (1, 2, 3)
+    ]
+    return [*findings, no_worse(study["ring_dropout"], study["hexconv"]).about("whole")]
 
 
 # ---- The page's twelve stand-outs ----
@@ -156,7 +171,7 @@ def ring_dropout_helps(study: Study) -> list[Finding]:
 
 def tricks_switch_off(study: Study) -> list[Finding]:
     def cost(arm: str) -> Score:
-        return study.probe("ablate", arm, "FFN off in block 1, 2").named(f"{arm}'s early FFNs off")
+        return study.probe("ablate", arm, "FFN off in block 1, 2").named(f"{arm}'s rise")
 
     return [
         finding
@@ -172,46 +187,28 @@ def gains_stay_small(study: Study) -> list[Finding]:
 
 
 def ignored_and_worse(local: Study, probed: Study) -> list[Finding]:
-    whole = probed["arms_four_states"].named("with them")
+    whole = probed["arms_four_states"]
     rise = probed.probe("ablate", "arms_four_states", "FFN off in block 1, 2")
-    ignored = no_worse((whole + rise).named("arms_four_states without its early FFNs"), whole)
+    ignored = no_worse(whole + rise, whole).about("early FFNs off")
     return [ignored, lower(local["local_late"], local["arms_four_states"])]
 
 
-def _disturbed(study: Study, *arms: str) -> list[Finding]:
+def _disturbed(study: Study, rival: str) -> list[Finding]:
     rows = [("noise", "20% of values", "dropped values"), ("round", "3 bits: all", "3-bit weights")]
     return [
-        lower(first.named(f"rise with {name}: {first.name}"), second)
+        lower(*(study.probe(probe, arm, label) for arm in ("triangle_open", rival))).about(name)
         for probe, label, name in rows
-        for first, second in [[study.probe(probe, arm, label) for arm in arms]]
     ]
 
 
-def sturdier_than_transformer(study: Study) -> list[Finding]:
-    return _disturbed(study, "triangle_open", "transformer")
-
-
-def sturdier_than_gelu(study: Study) -> list[Finding]:
-    return _disturbed(study, "triangle_open", "gelu_late")
-
-
-def short_run_misleads(short: Study, long: Study) -> list[Finding]:
-    return [
-        lower(short["triangle_open"], short["triangle_wrap"]),
-        lower(long["triangle_wrap"], long["triangle_open"]),
-    ]
-
-
-def narrow_needs_the_product(study: Study, control: Study) -> list[Finding]:
-    return [lower(study[arm], control["mlp_narrow"]) for arm in ("matrix_narrow", "transformer")]
+sturdier_than_transformer = partial(_disturbed, rival="transformer")
+sturdier_than_gelu = partial(_disturbed, rival="gelu_late")
 
 
 def one_bit(study: Study) -> list[Finding]:
-    costs = [
-        (study[f"{arm}_one_bit"] - study[arm]).named(f"{arm}'s rise")
-        for arm in ("matrix_late", "transformer")
-    ]
-    return [no_worse(study["matrix_late_one_bit"], study["transformer"]), lower(*costs)]
+    rises = [study[f"{arm}_one_bit"] - study[arm] for arm in ("matrix_late", "transformer")]
+    matches = no_worse(study["matrix_late_one_bit"], study["transformer"])
+    return [matches.about("loss"), lower(*rises).about("rise")]
 
 
 def _at_equal_time(study: Study, *arms: str) -> list[Score]:

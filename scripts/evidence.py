@@ -5,7 +5,6 @@ import re
 import shlex
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import mean
 
 import numpy as np
 
@@ -17,7 +16,6 @@ from paired import mean_and_margin
 VERDICTS = FAILS, NOT_RUN, NOISE, HOLDS = "does not hold", "not run", "within noise", "holds"
 PAGE_NOISE = 0.05  # bits per character: the page calls a smaller gap between single runs nothing
 RESULTS = Path(__file__).parent.parent / "results"
-STEP_COSTS = RESULTS / "pyramid/step_costs.json"
 
 
 class NotRun(Exception):
@@ -28,6 +26,10 @@ class NotRun(Exception):
 class Finding:
     text: str
     verdict: str
+    subject: str = ""  # tells it from the other findings of its claim
+
+    def about(self, subject: str) -> "Finding":
+        return Finding(self.text, self.verdict, subject)
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,9 @@ class Score:
 
     def named(self, name: str) -> "Score":
         return Score(name, self.by_seed)
+
+    def without(self, seed: int) -> "Score":
+        return Score(self.name, {n: value for n, value in self.by_seed.items() if n != seed})
 
     def _pairs(self, other: "Score") -> list[tuple[int, float, float]]:
         if self.by_seed.keys() != other.by_seed.keys():
@@ -116,7 +121,7 @@ class Study:
 
 def step_cost(arm: str) -> float:
     """A pyramid arm's compiled step over the transformer's, as bench.py measured it."""
-    return load_json(STEP_COSTS)["costs"][arm]
+    return load_json(RESULTS / "pyramid/step_costs.json")["costs"][arm]
 
 
 def lower(a: Score, b: Score) -> Finding:
@@ -125,7 +130,8 @@ def lower(a: Score, b: Score) -> Finding:
         return Finding(broken, FAILS if _diverged(a) else HOLDS)
     text, gap, margin = _compare(a, b)
     margin = PAGE_NOISE if margin is None else margin
-    return Finding(text, HOLDS if gap + margin < 0 else FAILS if gap - margin >= 0 else NOISE)
+    verdict = HOLDS if gap + margin < 0 else FAILS if gap - margin >= 0 else NOISE
+    return Finding(text, verdict, f"{a.name} vs {b.name}")
 
 
 def level(a: Score, b: Score, tolerance: float = PAGE_NOISE) -> Finding:
@@ -135,7 +141,7 @@ def level(a: Score, b: Score, tolerance: float = PAGE_NOISE) -> Finding:
     text, gap, margin = _compare(a, b)
     near, far = abs(gap) - (margin or 0), abs(gap) + (margin or 0)
     verdict = HOLDS if far <= tolerance else FAILS if near > tolerance else NOISE
-    return Finding(f"Level? {text}", verdict)
+    return Finding(f"level? {text}", verdict, f"{a.name} vs {b.name}")
 
 
 def no_worse(a: Score, b: Score) -> Finding:
@@ -145,7 +151,7 @@ def no_worse(a: Score, b: Score) -> Finding:
     text, gap, margin = _compare(a, b)
     best, worst = gap - (margin or 0), gap + (margin or 0)
     verdict = HOLDS if worst <= PAGE_NOISE else FAILS if best > PAGE_NOISE else NOISE
-    return Finding(f"No worse? {text}", verdict)
+    return Finding(f"no worse? {text}", verdict, f"{a.name} vs {b.name}")
 
 
 def _diverged(*scores: Score) -> str:
@@ -154,9 +160,5 @@ def _diverged(*scores: Score) -> str:
 
 
 def _compare(a: Score, b: Score) -> tuple[str, float, float | None]:
-    gaps = list((a - b).by_seed.values())
-    gap, margin = mean_and_margin(gaps)
-    means = " vs ".join(f"{s.name} {mean(s.by_seed.values()):.3f}" for s in (a, b))
-    wins = f"lower in {sum(gap < 0 for gap in gaps)} of {len(gaps)}"
-    spread = ", one seed" if margin is None else f" ± {margin:.3f}, {wins}"
-    return f"{means}: {gap:+.3f}{spread}", gap, margin
+    gap, margin = mean_and_margin(list((a - b).by_seed.values()))
+    return f"{gap:+.3f}" + ("" if margin is None else f" ± {margin:.3f}"), gap, margin

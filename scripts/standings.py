@@ -1,7 +1,6 @@
 """The league's tables and figure, from the stages that run_league.py has stored."""
 
-from dataclasses import replace
-from math import comb, inf
+from math import inf
 from pathlib import Path
 from statistics import mean
 
@@ -9,7 +8,7 @@ from matplotlib.figure import Figure
 
 from nanopoly.files import load_json
 from nanopoly.lab.plots import COLOURS, tidy
-from nanopoly.lab.report import Arm, best_arms, best_value, verdict
+from nanopoly.lab.report import Arm, best_arms, verdict
 from nanopoly.lab.tables import format_table
 from paired import mean_and_margin
 
@@ -63,11 +62,10 @@ class League:
             if (path := results / folder / "study.json").exists()
         }
         self.ranked = sorted(self.stages["Equal steps"].values(), key=_loss)
-        self.tuning = load_json(results / "league/study.json")["tuning"]
         self.step_ms = load_json(results / "league/step_ms.json")["steps"]
 
     def headline(self) -> str:
-        """The README's table. A column of gaps is the loss minus SwiGLU's."""
+        """Every entrant, best first. A column of gaps is the loss minus SwiGLU's."""
         ms = {arm: min(modes.values()) for arm, modes in self.step_ms.items()}
         rows = [
             {"Layer": _name(arm.name), "Loss": f"{_loss(arm):.3f}"}
@@ -87,24 +85,6 @@ class League:
             {"Final": title, "SwiGLU's loss": f"{_loss(arms['swiglu']):.3f}"}
             | {_name(name): _gap(arms[name], arms["swiglu"]) for name in arms if name != "swiglu"}
             for title, arms in list(self.stages.items())[2:]
-        ]
-        return format_table(rows)
-
-    def details(self) -> str:
-        # The winner was picked by these same seeds, so its intervals must hold for every pair.
-        winner, pairs = self.ranked[0], comb(len(self.ranked), 2)
-        rows = [
-            {
-                "Arm": arm.name,
-                "Parameters": f"{arm.runs[0]['parameters']:,}",
-                "Rate": f"{arm.learning_rate:g}",
-                "Scale": f"{best_value(self.tuning['ffn.rescale'][arm.name]):g}",
-                "Minus the winner": _gap(
-                    arm if arm is winner else replace(arm, comparisons=pairs), winner
-                ),
-                "ms a step": "{uncompiled:.0f} / {compiled:.0f}".format(**self.step_ms[arm.name]),
-            }
-            for arm in self.ranked
         ]
         return format_table(rows)
 

@@ -1,6 +1,6 @@
 """Make the tables and figures again from the stored studies:  python -m scripts.write_results
 
-The two READMEs are written by hand, apart from what is between <!-- NAME --> and <!-- /NAME -->.
+results/README.md is written by hand, apart from what is between <!-- NAME --> and <!-- /NAME -->.
 """
 
 import argparse
@@ -15,57 +15,49 @@ from nanopoly.lab.plots import COLOURS, plot_study, tidy
 from nanopoly.lab.report import best_arms
 from nanopoly.lab.tables import format_table
 from scripts.claims import Claim, load_claims
-from scripts.evidence import NOT_RUN, RESULTS, STEP_COSTS, VERDICTS, NotRun, Study
+from scripts.evidence import HOLDS, NOT_RUN, RESULTS, VERDICTS, NotRun, Study
 from scripts.standings import League
 
+PAGE = RESULTS / "README.md"
 _RACERS = {"nanogpt": "GELU MLP", "sprint": "TriPLU", "dash": "TriPLU", "dash_swiglu": "SwiGLU"}
 
 
-def _row(claim: Claim, results: Path) -> list[str]:
+def _row(claim: Claim, results: Path, commands: dict[str, str]) -> list[str]:
+    """Also notes in `commands` each command that the row rests on, with its study."""
     try:
         studies = [Study(results / name) for name in claim.studies]
         findings = claim.measure(*studies)
     except NotRun:
-        commands = "<br>".join(f"`study.py config/{name}.py`" for name in claim.studies)
-        return [claim.text, claim.reported, "", NOT_RUN, commands]
-    verdicts = [finding.verdict for finding in findings]
-    mixed = len(set(verdicts)) > 1
-    lines = [finding.text + f" ({finding.verdict})" * mixed for finding in findings]
-    commands = "<br>".join(
-        f"[`{command}`]({study.folder.name})" for study in studies for command in study.commands
-    )
-    weakest = min(verdicts, key=VERDICTS.index)
-    shown = weakest if weakest == NOT_RUN else f"**{weakest}**"
-    return [claim.text, claim.reported, "<br>".join(lines), shown, commands]
+        return [claim.text, claim.reported, "", NOT_RUN]
+    commands |= {command: study.folder.name for study in studies for command in study.commands}
+    parts = [
+        f"{f.subject}: " + (f"**{f.text}**" if f.verdict == HOLDS else f.text) for f in findings
+    ]
+    measured = "<br>".join(parts) if len(parts) > 1 else findings[0].text
+    weakest = min((finding.verdict for finding in findings), key=VERDICTS.index)
+    others = "".join(f", [also]({name})" for name in claim.studies[1:])
+    return [claim.text, claim.reported, measured, f"[{weakest}]({claim.studies[0]}){others}"]
 
 
-def _claims(claims: list[Claim]) -> str:
+def _claims(claims: list[Claim], commands: dict[str, str]) -> str:
     """These cells are Markdown already, which format_table would turn into plain text."""
-    rows = [["Claim", "Reported", "Measured", "Verdict", "Command"], ["---"] * 5]
-    rows += [_row(claim, RESULTS) for claim in claims]
+    rows = [["Claim", "Reported", "Measured", "Verdict"], ["---"] * 4]
+    rows += [_row(claim, RESULTS, commands) for claim in claims]
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
 def _race(race: Study) -> str:
-    seconds = {arm: [run["process_seconds"] for run in race.runs(arm)] for arm in _RACERS}
+    seconds = {arm: mean(run["process_seconds"] for run in race.runs(arm)) for arm in _RACERS}
     rows = [
         {
             "Arm": arm,
             "FFN": ffn,
-            "Nats, by seed": ", ".join(f"{loss:.3f}" for loss in race[arm].by_seed.values()),
-            "Steps": f"{race.runs(arm)[0]['step']:,}",
-            "Seconds, by seed": ", ".join(f"{time:.1f}" for time in seconds[arm]),
-            "Times as quick": f"{mean(seconds['nanogpt']) / mean(seconds[arm]):.1f}",
+            "Nats": f"{mean(race[arm].by_seed.values()):.3f}",
+            "Seconds": f"{seconds[arm]:.1f}",
         }
         for arm, ffn in _RACERS.items()
     ]
     return format_table(rows)
-
-
-def _step_costs() -> str:
-    timed = load_json(STEP_COSTS)
-    costs = ", ".join(f"`{arm}` {cost:.2f}" for arm, cost in timed["costs"].items())
-    return f"{costs}. Each is {timed['measure']}, by `{timed['command']}` on {timed['hardware']}."
 
 
 def _rates(study: Study) -> Figure:
@@ -85,34 +77,30 @@ def _rates(study: Study) -> Figure:
     return figure
 
 
-def _filled(page: Path, tables: dict[str, str]) -> str:
-    text = page.read_text(encoding="utf-8")
+def _filled(path: Path, tables: dict[str, str]) -> str:
+    text = path.read_text(encoding="utf-8")
     for name, table in tables.items():
         start, end = f"<!-- {name} -->", f"<!-- /{name} -->"
         before, _, rest = text.partition(start)
         if end not in rest:
-            raise ValueError(f"{page} has no place for a table; put {start} and {end} back")
+            raise ValueError(f"{path} has no place for a table; put {start} and {end} back")
         text = f"{before}{start}\n\n{table}\n\n{rest[rest.index(end) :]}"
     return text
 
 
-def pages() -> dict[Path, str]:
-    """Each README, with its tables as the results give them now."""
+def page() -> str:
+    """results/README.md, with its tables as the results give them now."""
     league = League(RESULTS)
-    tables = {name: _claims(claims) for name, claims in load_claims().items()}
-    tables |= dict(league=league.details(), finals=league.finals())
-    tables |= dict(step_costs=_step_costs(), race=_race(Study(RESULTS / "race")))
-    front, results = RESULTS.parent / "README.md", RESULTS / "README.md"
-    return {
-        front: _filled(front, dict(league=league.headline())),
-        results: _filled(results, tables),
-    }
+    commands: dict[str, str] = {}
+    tables = {name: _claims(claims, commands) for name, claims in load_claims().items()}
+    tables["commands"] = "<br>\n".join(f"[`{line}`]({study})" for line, study in commands.items())
+    tables |= dict(league=league.headline(), finals=league.finals())
+    return _filled(PAGE, tables | dict(race=_race(Study(RESULTS / "race"))))
 
 
 def main(argv: list[str]) -> None:
     argparse.ArgumentParser(description=__doc__).parse_args(argv)
-    for page, text in pages().items():
-        page.write_text(text, encoding="utf-8")
+    PAGE.write_text(page(), encoding="utf-8")
     images = RESULTS.parent / "docs/img"
     League(RESULTS).figure().savefig(images / "league.png", dpi=130)
     for path in RESULTS.glob("*/study.json"):

@@ -7,7 +7,7 @@ from commands import ROOT
 
 from nanopoly.configurator import read_config_file
 from nanopoly.files import save_json
-from scripts.claims import Claim, _at_equal_time, load_claims
+from scripts.claims import Claim, _at_equal_time, at_the_better_rate, load_claims
 from scripts.evidence import (
     FAILS,
     HOLDS,
@@ -20,7 +20,7 @@ from scripts.evidence import (
     no_worse,
     step_cost,
 )
-from scripts.write_results import _filled, _row, pages
+from scripts.write_results import PAGE, _filled, _row, page
 
 CLAIMS = [claim for table in load_claims().values() for claim in table]
 
@@ -126,7 +126,8 @@ def test_at_equal_time_only_the_slower_arm_is_cut_short(tmp_path):
 
 def test_a_row_has_its_weakest_verdict_and_missing_evidence_is_not_run(tmp_path):
     def verdict(*compare, name="x", **fields):
-        return _row(Claim("", "", [name], compare, **fields), tmp_path)[3].strip("*")
+        cell = _row(Claim("", "", [name], compare, **fields), tmp_path, {})[3]
+        return cell.removeprefix("[").removesuffix("](x)")
 
     store(tmp_path / "x", a=[1], b=[2], wrap=[1], crashed=["failed"])
     assert verdict("a < b") == verdict("a <= b") == verdict("a = b", tolerance=1.5) == HOLDS
@@ -143,11 +144,11 @@ def test_claims_name_arms_that_their_configs_have():
 
         def loss(self, arm, *args, **options):
             assert arm in self.arms
-            return score(1.0)
+            return score(1.0, 1.0)
 
         __getitem__ = loss_after = loss
 
-        def probe(self, name, arm, *args):
+        def probe(self, name, arm, *args, **options):
             return self.loss(arm)
 
     for claim in CLAIMS:
@@ -155,22 +156,29 @@ def test_claims_name_arms_that_their_configs_have():
         assert claim.measure(*studies), claim.text
 
 
-def test_the_pages_are_up_to_date_and_have_a_verdict_for_every_claim():
-    fresh = pages()
-    assert fresh.keys() == {ROOT / "README.md", ROOT / "results/README.md"}
-    for page, text in fresh.items():
-        assert text == page.read_text(encoding="utf-8"), "run python -m scripts.write_results"
-    verdicts = re.findall(
-        r"(?m)^\| .*\| (\*\*.*\*\*|not run) \|", fresh[ROOT / "results/README.md"]
-    )
+def test_the_seed_that_chose_a_rate_does_not_judge_it(tmp_path):
+    low = store(tmp_path / "low", triplu=[1, 5, 5], swiglu=[9, 1, 1])
+    high = store(tmp_path / "high", triplu=[2, 1, 1], swiglu=[8, 3, 3])
+    assert at_the_better_rate(low, high)[0].text == "+2.000 ± 0.000"
+
+
+def test_the_page_is_up_to_date_and_has_a_verdict_for_every_claim():
+    assert page() == PAGE.read_text(encoding="utf-8"), "run python -m scripts.write_results"
+    verdicts = re.findall(rf"\| \[?({HOLDS}|{FAILS}|{NOISE}|{NOT_RUN})[] ]", page())
     assert len(verdicts) == len(CLAIMS)
 
 
+def test_every_interval_that_the_front_page_quotes_is_a_stored_result():
+    intervals = re.compile(r"\d+\.\d+\s±\s\d+\.\d+").findall
+    front = " ".join((ROOT / "README.md").read_text(encoding="utf-8").split())
+    assert set(intervals(front)) <= set(intervals(page()))
+
+
 def test_only_what_is_between_a_tables_markers_is_replaced(tmp_path):
-    page = tmp_path / "page.md"
-    page.write_text("Before\n<!-- a -->\nstale\n<!-- /a -->\nAfter\n<!-- b -->\nProse")
+    path = tmp_path / "page.md"
+    path.write_text("Before\n<!-- a -->\nstale\n<!-- /a -->\nAfter\n<!-- b -->\nProse")
     expected = "Before\n<!-- a -->\n\nnew\n\n<!-- /a -->\nAfter\n<!-- b -->\nProse"
-    assert _filled(page, dict(a="new")) == expected
+    assert _filled(path, dict(a="new")) == expected
     for unmarked in "bc":
         with pytest.raises(ValueError, match=f"<!-- /{unmarked} -->"):
-            _filled(page, {unmarked: "new"})
+            _filled(path, {unmarked: "new"})
