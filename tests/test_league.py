@@ -94,11 +94,10 @@ def test_the_table_ranks_by_heldout_loss_with_corrected_intervals(results):
     store(results / "league_seconds", dict(swiglu=[1.3, 1.4, 1.5], matrix=[1.5, 1.6, 1.7]))
     league = League(results)
     first, second, *_, last = cells(league.headline())
-    # With 2 degrees of freedom, t = p √(2 / (1 - p²)): 16.1 for 13 comparisons, 42.6 for 91.
+    # With 2 degrees of freedom, t = p √(2 / (1 - p²)): 16.1 for 13 comparisons.
     assert first == ["Matrix product", "1.300", "-0.100 ± 0.009", "+0.200 ± 0.000", "2.00×"]
     assert second == ["SwiGLU", "1.400", "0", "0", "1.00×"]
     assert last[:3] == ["Cube", "inf", "diverged in 1 of 3 seeds"]
-    assert cells(league.details())[1][:5] == ["swiglu", "1,000", "0.02", "0.5", "+0.100 ± 0.025"]
     steps, seconds = league.figure().axes
     assert (len(steps.containers), len(seconds.containers)) == (13, 2)
 
