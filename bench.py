@@ -180,10 +180,8 @@ def _against_the_mlp(bench: _Bench, layers: list[tuple[str, str, dict, int]]) ->
             pair = [bench.layer("shapes", "mlp", width, {})]
             pair.append(bench.layer(model, kind, width, options | heads))
             x = torch.randn(tokens, width, device=bench.device, requires_grad=True)
-            jobs: list[_Job] = [
-                partial(_both_ways, _compiled(f, compiled), [x, *f.parameters()], dtype)
-                for f in pair
-            ]
+            runs = [(_compiled(layer, compiled), [x, *layer.parameters()]) for layer in pair]
+            jobs: list[_Job] = [partial(_both_ways, f, inputs, dtype) for f, inputs in runs]
             mlp, ours = bench.race(jobs, calls=1 if x.is_cpu else 5)
             row[f"Width {width}"] = _spread(ours / mlp, "x")
         yield row
@@ -300,9 +298,7 @@ def main(argv: list[str]) -> None:
     args = parser.parse_args(argv)
     if args.rounds < 1:
         raise ValueError(f"--rounds must be at least 1, not {args.rounds}")
-    tables = {
-        name: _TABLES.get(name) or partial(_steps, _arms(name, args.arms)) for name in args.names
-    }
+    tables = {n: _TABLES.get(n) or partial(_steps, _arms(n, args.arms)) for n in args.names}
     device = choose_device(args.device)
     why_not = why_not_compile(load_config(overrides=dict(compile=args.compile)), device, 0)
     how: bool | str = "blocks" if args.compile == "blocks" else True

@@ -167,9 +167,7 @@ class Blur(NamedTuple):
 
 
 BLURS = {
-    "hexagonal, 7 cells": Blur(
-        [(0, 0), (1, 0), (0, 1), (-1, 1), (-1, 0), (0, -1), (1, -1)], Fraction(1, 2)
-    ),
+    "hexagonal, 7 cells": Blur(hexagon(1), Fraction(1, 2)),
     "square, 5 cells": Blur([(0, 0), (1, 0), (0, 1), (-1, 0), (0, -1)], Fraction(0)),
     "square, 9 cells": Blur([(q, r) for q in (-1, 0, 1) for r in (-1, 0, 1)], Fraction(0)),
 }

@@ -365,9 +365,8 @@ def _rank(nonzeros: Iterable[tuple[int, int, int]]) -> int:
     for row in rows.values():
         while row and (lead := min(row)) in pivots:
             pivot, scale = pivots[lead], row[lead] / pivots[lead][lead]
-            row = {
-                j: left for j in row | pivot if (left := row.get(j, 0) - scale * pivot.get(j, 0))
-            }
+            reduced = {j: row.get(j, 0) - scale * pivot.get(j, 0) for j in row | pivot}
+            row = {j: value for j, value in reduced.items() if value}
         if row:
             pivots[min(row)] = row
     return len(pivots)

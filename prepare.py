@@ -191,9 +191,7 @@ def _choose_tokenizer(kind: str, source: str | Path | None) -> str | Tokenizer:
     return tokenizer
 
 
-def _as_it_comes(
-    config: Config, wanted: str | Tokenizer, earlier: dict[str, str] | None
-) -> Dataset:
+def _as_it_comes(config: Config, wanted: str | Tokenizer, earlier: dict | None) -> Dataset:
     """In the dataset's own tokens, which for the user's text are characters."""
     name, path, cache = config.dataset, Path(config.dataset), Path(config.data_dir)
     if name in RECIPES:
@@ -204,9 +202,8 @@ def _as_it_comes(
     if (path / "train.bin").exists():
         return dataset.open_nanogpt(config, wanted)
     if not name or not (path.is_file() or path.is_dir()):
-        raise ValueError(
-            f"dataset {name!r} is not a file, a folder or a recipe ({', '.join(RECIPES)})"
-        )
+        recipes = ", ".join(RECIPES)
+        raise ValueError(f"dataset {name!r} is not a file, a folder or a recipe ({recipes})")
     for key in ("data_dir", "out_dir"):
         folder = getattr(config, key)
         if folder and Path(folder).resolve().is_relative_to(path.resolve()):
@@ -272,9 +269,8 @@ def _path(text: str) -> Path:
 
 
 def main(argv: list[str]) -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    formatter = argparse.RawDescriptionHelpFormatter
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=formatter)
     add = parser.add_argument
     add_paths = partial(add, nargs="+", action="extend", type=_path)
     add("recipe", nargs="?", choices=RECIPES, metavar="NAME", help=", ".join(RECIPES))

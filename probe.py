@@ -42,9 +42,8 @@ def _open_run(folder: str, options: argparse.Namespace) -> Subject:
         raise ValueError(f"the dataset of {folder} has no {options.split} split")
     cap = config["eval_tokens"] if options.eval_tokens is None else options.eval_tokens
     model, _ = load_model(checkpoint, options.device, options.ffn_file)
-    return Subject(
-        checkpoint, model.requires_grad_(False), data, capped(data.splits[options.split], cap)
-    )
+    tokens = capped(data.splits[options.split], cap)
+    return Subject(checkpoint, model.requires_grad_(False), data, tokens)
 
 
 def _whole_numbers(text: str) -> list[int]:
@@ -64,11 +63,9 @@ def _place_to_save(name: str) -> Path:
 
 
 def _parse(argv: list[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        description=__doc__,
-        epilog="\n".join(f"{name:12}{probe.__doc__}" for name, probe in PROBES.items()),
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
+    formatter = argparse.RawDescriptionHelpFormatter
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=formatter)
+    parser.epilog = "\n".join(f"{name:12}{probe.__doc__}" for name, probe in PROBES.items())
     add = parser.add_argument
     add("probe", choices=PROBES, metavar="PROBE", help="one of those below")
     add("more", nargs="*", default=[], metavar="DIR", help="further run folders")
@@ -93,9 +90,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
         raise ValueError("--bits must be from 1 to 16")
     sizes = (options.eval_tokens or 0, options.weight_noise, options.value_noise, options.drop)
     if not all(0 <= size < math.inf for size in sizes) or options.drop > 1:
-        raise ValueError(
-            "--eval_tokens and the noise levels cannot be negative, nor --drop above 1"
-        )
+        raise ValueError("--eval_tokens and noise levels cannot be negative, nor --drop above 1")
     if options.blocks and options.probe in ("pmi", "noise", "arithmetic", "integer"):
         raise ValueError(f"--blocks does not apply to {options.probe}")
     if options.save is not None:
@@ -112,9 +107,8 @@ def main(argv: list[str]) -> None:
     for folder, subject in subjects.items():
         torch.manual_seed(options.seed % 2**64)  # a column does not depend on its neighbours
         try:
-            rows = dict(
-                tqdm(probe(subject, options), folder, unit=" rows", leave=False, disable=None)
-            )
+            shown = tqdm(probe(subject, options), folder, unit=" rows", leave=False, disable=None)
+            rows = dict(shown)
         except ValueError as reason:
             if not is_refusal(reason):
                 raise
@@ -126,10 +120,7 @@ def main(argv: list[str]) -> None:
     if not columns:
         raise ValueError("\n".join(reasons))
     labels = dict.fromkeys(label for rows in columns.values() for label in rows)
-    table = [
-        {"": label} | {folder: rows.get(label, "-") for folder, rows in columns.items()}
-        for label in labels
-    ]
+    table = [{"": label} | {f: columns[f].get(label, "-") for f in columns} for label in labels]
     print(probe.__doc__, "", format_table(table), sep="\n")
     if options.save:
         save_json(options.save, dict(probe=options.probe, command=argv, columns=columns))

@@ -134,11 +134,16 @@ def _endings(
     def log_chances(*context: int) -> list[float]:
         return _next_logits(model, context).log_softmax(0).tolist()
 
-    shared = len(os.path.commonprefix([way[:-1] for way, _ in endings]))  # type: ignore[type-var]
-    totals = [
-        sum(log_chances(*way[:n])[way[n]] for n in range(shared, len(way))) for way, _ in endings
-    ]
+    ways = [way for way, _ in endings]
+    shared = len(os.path.commonprefix([way[:-1] for way in ways]))  # type: ignore[type-var]
+    totals = [sum(log_chances(*way[:n])[way[n]] for n in range(shared, len(way))) for way in ways]
     return endings, torch.tensor(totals, dtype=torch.float64)
+
+
+def _as_meant(flag: str) -> str:
+    # Under an ASCII locale, Python hands over a flag's other bytes still escaped.
+    text = flag.encode(errors="surrogateescape").decode(errors="replace")
+    return re.sub(r"\\[nt\\]", lambda at: _ESCAPES[at[0]], text)
 
 
 def main(argv: list[str]) -> None:
@@ -168,12 +173,7 @@ def main(argv: list[str]) -> None:
     model, tokenizer = load_model(saved, device, args.ffn_file)
     if args.integer:
         model = IntegerGPT(model, saved["config"])
-    # Under an ASCII locale, Python hands over a flag's other bytes still escaped.
-    start, *stop = (
-        text.encode(errors="surrogateescape").decode(errors="replace")
-        for text in (args.start, *args.stop)
-    )
-    start, *stop = (re.sub(r"\\[nt\\]", lambda at: _ESCAPES[at[0]], x) for x in (start, *stop))
+    start, *stop = map(_as_meant, [args.start, *args.stop])
     if start.startswith("FILE:"):
         start = "".join(read_text([os.path.expanduser(args.start[5:])], args.encoding))
     if unknown := tokenizer.unknown(start + "".join(stop)):

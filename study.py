@@ -63,9 +63,8 @@ class _Planner:
 
     def __init__(self, path: str, arms: list[str | None], flags: dict[str, Any]) -> None:
         self.out_dir = Path(load_config(path, None, flags).out_dir)
-        self.configs = {
-            Path(path).stem if arm is None else arm: load_config(path, arm, flags) for arm in arms
-        }
+        names = {Path(path).stem if arm is None else arm: arm for arm in arms}
+        self.configs = {name: load_config(path, arm, flags) for name, arm in names.items()}
         self.described: dict[str, tuple[Start, Dataset, dict[str, Any]]] = {}
         self.trials: dict[tuple[str, str], Job] = {}
         self.code: dict[str, str] = {}
@@ -76,10 +75,8 @@ class _Planner:
                 raise ValueError(f"the study could replace its own {key}; give another --out_dir")
         self.facts = [self.job(arm, c, 0, "").facts for arm, c in self.configs.items()]
         if len({arm["scored_text"] for arm in self.facts}) > 1:
-            raise ValueError(
-                "the arms would be scored on different text; give them one validation text, "
-                "and --eval_tokens=0 if their tokenizers differ"
-            )
+            remedy = "give them one validation text, and --eval_tokens=0 if their tokenizers differ"
+            raise ValueError(f"the arms would be scored on different text; {remedy}")
         firsts: dict[str, str] = {}
         for arm, facts in zip(self.configs, self.facts):
             if (twin := firsts.setdefault(facts["identity"], arm)) != arm:
@@ -116,17 +113,17 @@ class _Planner:
         run(jobs)
         return tuning, jobs
 
+    def trial(self, arm: str, key: str, value: Any, seed: int) -> Job:
+        """The best run of the last key may be one of this key's too, and is then not repeated."""
+        job = self.job(arm, _with(self.configs[arm], key, value), seed, _label(key, value))
+        return self.trials.setdefault((arm, job.facts["identity"]), job)
+
     def tune(self, key: str, values: list, seed: int, unit: str, run: Callable) -> dict[str, list]:
         """Give each arm its best of `values`. Returns each arm's (value, loss) pairs."""
         tried: dict[str, list] = {arm: [] for arm in self.configs}
         wanted = [(arm, value) for arm in self.configs for value in values]
         for _ in range(1 + _MOST_WIDENINGS):
-            jobs = [
-                self.job(arm, _with(self.configs[arm], key, value), seed, _label(key, value))
-                for arm, value in wanted
-            ]
-            # The best run of the last key may be one of this key's too.
-            jobs = [self.trials.setdefault((j.facts["arm"], j.facts["identity"]), j) for j in jobs]
+            jobs = [self.trial(arm, key, value, seed) for arm, value in wanted]
             run(jobs)
             _require_no_crash(jobs)
             for (arm, value), record in zip(wanted, map(Job.record, jobs)):
@@ -193,10 +190,9 @@ def _require_no_crash(jobs: list[Job]) -> None:
     if failed := [job for job in jobs if not job.result()]:
         log = failed[0].folder / "log.txt"
         print(*log.read_text("utf-8", "replace").splitlines()[-80:], sep="\n", file=sys.stderr)
-        raise ValueError(
-            f"{len(failed)} runs crashed, or their data or code changed under them. Above is the "
-            f"end of {log}, of the arm {failed[0].facts['arm']!r}"
-        )
+        cause = f"{len(failed)} runs crashed, or their data or code changed under them"
+        arm = failed[0].facts["arm"]
+        raise ValueError(f"{cause}. Above is the end of {log}, of the arm {arm!r}")
 
 
 def _numbers(key: str, value: Any, kind: type) -> list:

@@ -72,9 +72,8 @@ def _start(model: Model, seed: int, hosts: Callable[..., Tensor], zero_biases: b
     starts: dict[Tensor, Tensor] = {}
     for name, stack in stacks(model):
         if ".ffn." in name:
-            starts |= stack.split(
-                hosts(name, *stack.join({p: p for p in stack.axes}).shape), stack.axes
-            )
+            size = stack.join({p: p for p in stack.axes}).shape
+            starts |= stack.split(hosts(name, *size), stack.axes)
     # Children go first, so that a layer's own reset_parameters can overrule theirs.
     for name, module in reversed(list(model.named_modules())):
         if not hasattr(module, "reset_parameters"):

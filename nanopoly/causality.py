@@ -65,10 +65,8 @@ def check_before_training(spare: Any, max_iters: int) -> None:
 
 def require_same_shape(name: str, x: Tensor, y: Any) -> None:
     if getattr(y, "shape", None) != x.shape:
-        raise ValueError(
-            f"{name} must return one tensor, of the same shape as its input; "
-            "a loss of its own goes in self.aux_loss"
-        )
+        rule = f"{name} must return one tensor, of the same shape as its input"
+        raise ValueError(f"{rule}; a loss of its own goes in self.aux_loss")
 
 
 @contextmanager

@@ -46,10 +46,8 @@ def load_checkpoint(path: str | Path) -> dict[str, Any]:
             checkpoint = torch.load(file, map_location="cpu", weights_only=True)
         version = dict(checkpoint)["format"]
     except Exception as error:  # a damaged file can fail in any of the unpickler's ways
-        raise ValueError(
-            f"{path} is damaged, holds code or is not a nanopoly checkpoint; "
-            "use another copy, or train again"
-        ) from error
+        cause = f"{path} is damaged, holds code or is not a nanopoly checkpoint"
+        raise ValueError(f"{cause}; use another copy, or train again") from error
     if version not in range(1, _FORMAT + 1):
         raise ValueError(f"{path} has format {version}, which is too new; upgrade nanopoly")
     return checkpoint
@@ -65,9 +63,8 @@ def load_model(
     config = config_of(guests.vouched_for(checkpoint, ffn_file))
     tokenizer = Tokenizer.from_dict(checkpoint["tokenizer"])
     model = build_model(config, len(tokenizer.tokens), checkpoint)
-    if edited := sources.edited(
-        checkpoint.get("code", {}), sources.hashes(guests.files_of(config))
-    ):
+    code = sources.hashes(guests.files_of(config))
+    if edited := sources.edited(checkpoint.get("code", {}), code):
         warn(f"{', '.join(edited)} changed after this model was trained, so it may score otherwise")
     load_weights(model, checkpoint)
     if config.weight_bits and "packed" not in checkpoint:  # rounding twice would change them

@@ -146,18 +146,14 @@ def load_config(
             raise ValueError(f"{key} must be at most {limit:,}, not {value:,}")
     if (size := _largest_size([settings.get("ffn"), settings.get("levels")])) > 10**6:
         raise ValueError(f"sizes in ffn and levels must be at most 1,000,000, not {size:,}")
-    config = Config(
-        **{key: value for key, value in settings.items() if key in training_keys},
-        model_args={key: value for key, value in settings.items() if key not in training_keys},
-    )
+    model_args = {key: settings.pop(key) for key in list(settings) if key not in training_keys}
+    config = Config(**settings, model_args=model_args)
     name = Path(path or "run").stem
     config.out_dir = config.out_dir or f"out/{name}" + (f"-{arm}" if arm else "")
     if config.init_from not in ("scratch", "resume") and not os.path.exists(config.init_from):
-        raise ValueError(
-            f"init_from must be scratch, resume, or a run folder or checkpoint; there is no "
-            f"{config.init_from!r}"
-            + ("\nGPT-2's weights do not fit these models" if "gpt2" in config.init_from else "")
-        )
+        rule = "init_from must be scratch, resume, or a run folder or checkpoint"
+        hint = "\nGPT-2's weights do not fit these models" if "gpt2" in config.init_from else ""
+        raise ValueError(f"{rule}; there is no {config.init_from!r}{hint}")
     _warn_of_idle_keys(config)
     return config
 
@@ -235,11 +231,10 @@ def read_config_file(path: str | Path, _children: tuple[Path, ...] = ()) -> dict
     names = runpy.run_path(str(file))
     if callable(names.get("ffn")):  # a study's runs could not import it
         raise ValueError("ffn takes a name, so write your class as in 'mine.py:MyLayer'")
-    settings = {
-        name: convert(name, value, STUDY_KEYS[name]) if name in STUDY_KEYS else value
-        for name, value in names.items()
-        if not (name.startswith("_") or callable(value) or inspect.ismodule(value))
-    }
+    settings = {}
+    for name, value in names.items():
+        if not (name.startswith("_") or callable(value) or inspect.ismodule(value)):
+            settings[name] = convert(name, value, STUDY_KEYS[name]) if name in STUDY_KEYS else value
     if not settings or names.get("__annotations__", {}).keys() - names.keys():  # `key: value`
         raise ValueError(f"{path} must assign its keys at its top level, as in `max_iters = 3`")
     if not all(isinstance(arm, dict) for arm in settings.get("arms", {}).values()):

@@ -31,18 +31,15 @@ class Dataset:
     def require_block(self, block_size: int) -> None:
         for name, tokens in self.splits.items():
             if len(tokens) <= block_size:
-                raise ValueError(
-                    f"the {name} split has {len(tokens)} tokens, but block_size={block_size} "
-                    f"needs {block_size + 1}; give more text or a smaller --block_size"
-                )
+                needs = f"block_size={block_size} needs {block_size + 1}"
+                cause = f"the {name} split has {len(tokens)} tokens, but {needs}"
+                raise ValueError(f"{cause}; give more text or a smaller --block_size")
 
     def pmi(self) -> PMITable:
         if not (self.folder / "meta.json").exists():  # nanoGPT's folders store none
             return count_pmi(read_tokens(self.folder / "train.bin", "<u2"))
-        with (
-            _reporting_damage(self.folder / "pmi.npz"),
-            open(self.folder / "pmi.npz", "rb") as file,
-        ):
+        path = self.folder / "pmi.npz"
+        with _reporting_damage(path), open(path, "rb") as file:
             return PMITable(**np.load(file))
 
 
@@ -59,7 +56,8 @@ def open_folder(folder: Path) -> Dataset:
         if dtype != ("<u2" if len(tokenizer.tokens) <= 2**16 else "<u4"):
             raise ValueError
     splits: dict[str, np.ndarray] = {}
-    for name, path in ((name, folder / f"{name}.bin") for name in names):
+    for name in names:
+        path = folder / f"{name}.bin"
         with _reporting_damage(path, "has changed since it was made"):
             if sha256(path) != hashes[name]:
                 raise ValueError
@@ -78,20 +76,16 @@ def _reporting_damage(path: Path, how: str = "is damaged") -> Iterator[None]:
     except PermissionError:
         raise
     except Exception as error:  # a damaged file can fail in any of its parser's ways
-        raise ValueError(
-            f"{path} {how if path.exists() else 'is missing'}; run prepare.py again or, if "
-            f"training made it, delete {path.parent}"
-        ) from error
+        remedy = f"run prepare.py again or, if training made it, delete {path.parent}"
+        raise ValueError(f"{path} {how if path.exists() else 'is missing'}; {remedy}") from error
 
 
 def open_nanogpt(config: Config, wanted: str | Tokenizer) -> Dataset:
     """GPT-2's ids in train.bin and val.bin, used where they lie."""
     folder = Path(config.dataset)
     if (folder / "meta.pkl").exists():
-        raise ValueError(
-            f"{folder} has its vocabulary in meta.pkl, and opening a pickle can run code; "
-            "give the text instead, as in --dataset=input.txt"
-        )
+        cause = f"{folder} has its vocabulary in meta.pkl, and opening a pickle can run code"
+        raise ValueError(f"{cause}; give the text instead, as in --dataset=input.txt")
     files = [folder / "train.bin", folder / "val.bin"]
     for file in files:
         size = file.stat().st_size

@@ -33,6 +33,11 @@ def round_to_grid(x: Tensor, bits: float, clip: Tensor) -> Tensor:
     return torch.mul(*_snap(x, clip, bits))
 
 
+def round_values(x: Tensor, bits: int) -> Tensor:
+    """Each token has a grid of its own, so none learns anything of a later one."""
+    return round_to_grid(x, bits, clip=3 * x.std(-1, keepdim=True))
+
+
 def round_with_best_clip(weight: Tensor, bits: float) -> Tensor:
     """Rounding after training: clip at the share of the largest weight that errs least."""
     if bits < 2:
@@ -52,11 +57,9 @@ def _snap(x: Tensor, clip: Tensor, bits: float) -> tuple[Tensor, Tensor]:
 
 
 def few_bit_weights(model: nn.Module, bits: float) -> dict[str, Tensor]:
-    """Every matrix and embedding, rounded, with the gradient of the unrounded one."""
-    return {
-        name: quantize(weight.detach(), bits) + (weight - weight.detach())  # straight through
-        for name, weight in to_round(model).items()
-    }
+    """Every matrix and embedding, rounded; the gradient goes straight through to the unrounded."""
+    weights = to_round(model).items()
+    return {name: quantize(w.detach(), bits) + (w - w.detach()) for name, w in weights}
 
 
 def to_round(model: nn.Module) -> dict[str, Tensor]:
@@ -99,9 +102,8 @@ def disturb_values(model: nn.Module, bits: int, noise: float = 0.0, dropout: flo
 
 def _disturbed(norm: nn.Module, bits: int, noise: float, dropout: float, x: Tensor) -> Tensor:
     x = type(norm).forward(norm, x)
-    if bits:  # each token has a grid of its own, so none learns anything of a later one
-        plain = x.detach()
-        x = round_to_grid(plain, bits, clip=3 * plain.std(-1, keepdim=True)) + (x - plain)
+    if bits:
+        x = round_values(x.detach(), bits) + (x - x.detach())
     if noise and norm.training:
         x = x + noise * x.std(-1, keepdim=True) * torch.randn_like(x)
     return F.dropout(x, dropout, norm.training)

@@ -5,7 +5,7 @@ import os
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from itertools import count
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -17,19 +17,14 @@ from nanopoly.errors import warn
 _JSON_FORMAT = 1
 
 
-@contextmanager
-def locked(folder: Path, user: str) -> Iterator[None]:
+def locked(folder: Path, user: str) -> AbstractContextManager:
     """Keep any other run, or any other study, out of a folder."""
     folder.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder / (".lock" if user == "run" else f".{user}.lock"), blocking=False)
+    name = ".lock" if user == "run" else f".{user}.lock"
     try:
-        lock.acquire()
+        return FileLock(folder / name, blocking=False).acquire()
     except Timeout:
         raise ValueError(f"another {user} is using {folder}; choose another --out_dir") from None
-    try:
-        yield
-    finally:
-        lock.release()
 
 
 @contextmanager

@@ -18,8 +18,6 @@ from nanopoly import sources
 from nanopoly.configurator import GIVEN_LAYERS, Config, model_file
 from nanopoly.errors import is_ours
 
-_OURS = ("model_triplu", "model_shapes", "model_pyramid")
-
 
 def specs_of(ffn: Any) -> list[dict[str, Any]]:
     """The entries of an `ffn` setting, as dicts."""
@@ -53,25 +51,26 @@ def with_option(config: Config, option: str, value: Any) -> Any:
 
 
 def _is_model_file(place: str) -> bool:
-    return place.removeprefix("nanopoly.") in _OURS
+    return place.removeprefix("nanopoly.") in ("model_triplu", "model_shapes", "model_pyramid")
 
 
-def _hash(path: str | Path) -> str:
-    """Line ends do not count, so that a file may travel between systems."""
-    return hashlib.sha256(Path(path).read_bytes().replace(b"\r\n", b"\n")).hexdigest()[:16]
+def _hash(place: str) -> str:
+    """Of its file. Line ends do not count, so that a file may travel between systems."""
+    source = Path(inspect.getfile(_import(place))).read_bytes()
+    return hashlib.sha256(source.replace(b"\r\n", b"\n")).hexdigest()[:16]
 
 
 def _import(place: str) -> ModuleType:
     if _is_model_file(place):
         return model_file(place.rpartition("_")[2])
-    path = Path(place).expanduser().resolve()
-    if place.endswith(".py") and not path.is_file():
-        raise ValueError(f"there is no layer file {path}")
     if not place.endswith(".py"):
         if not importlib.util.find_spec(place.partition(".")[0] or "?"):
             hint = f"; for the file, write {place}.py:NAME" if Path(f"{place}.py").exists() else ""
             raise ValueError(f"there is no module {place}{hint}")
         return importlib.import_module(place)
+    path = Path(place).expanduser().resolve()
+    if not path.is_file():
+        raise ValueError(f"there is no layer file {path}")
     name = f"guest_{''.join(sources.hashes([path]).values())}"  # so an edit is never missed
     if name not in sys.modules:
         _run_file(path, name)
@@ -101,10 +100,9 @@ def resolved(ffn: Any, host: ModuleType) -> Any:
     """An `ffn` setting as the host's file takes it."""
     for spec in specs_of(ffn):
         if isinstance(kind := spec.get("kind"), str) and ":" not in kind and kind not in host.FFNS:
-            raise ValueError(
-                f"unknown ffn kind {kind!r}; choose from {', '.join(host.FFNS)}, or name a file "
-                "and its layer, as in mine.py:MyLayer or model_shapes:Triangle"
-            )
+            choices = f"{', '.join(host.FFNS)}, or name a file and its layer"
+            examples = "mine.py:MyLayer or model_shapes:Triangle"
+            raise ValueError(f"unknown ffn kind {kind!r}; choose from {choices}, as in {examples}")
     return _changed(ffn, _resolved)
 
 
@@ -145,7 +143,7 @@ def files_of(config: Config) -> list[Path]:
 def hashes(config: Config) -> dict[str, str]:
     """Of each place that the run names, by which vouched_for knows a file that has moved."""
     places = filter(None, map(_place, specs_of(config.model_args.get("ffn"))))
-    return {place: _hash(inspect.getfile(_import(place))) for place in places}
+    return {place: _hash(place) for place in places}
 
 
 def vouched_for(checkpoint: dict[str, Any], files: str | Sequence[str]) -> dict[str, Any]:
@@ -156,15 +154,13 @@ def vouched_for(checkpoint: dict[str, Any], files: str | Sequence[str]) -> dict[
     needed = {place for place in map(_place, specs_of(ffn)) if place and not _is_model_file(place)}
     if not needed:
         return checkpoint
-    given, moved = {file: _hash(inspect.getfile(_import(file))) for file in files}, {}
+    given, moved = {file: _hash(file) for file in files}, {}
     for place in sorted(needed):
         same = [file for file in files if given[file] == stored.get(place)]
         alike = [file for file in files if Path(file).name == Path(place).name]
         if not (found := same or alike or (files if len(files) == len(needed) == 1 else [])):
-            raise ValueError(
-                f"this model's layer is code in {place!r}, which a checkpoint never runs; "
-                "if you trust that file, name it with --ffn_file"
-            )
+            cause = f"this model's layer is code in {place!r}, which a checkpoint never runs"
+            raise ValueError(f"{cause}; if you trust that file, name it with --ffn_file")
         moved[place] = found[0]
 
     def relocated(spec: dict[str, Any]) -> dict[str, Any]:

@@ -9,13 +9,7 @@ import sys
 import sysconfig
 import threading
 from collections.abc import Iterator
-from contextlib import (
-    AbstractContextManager,
-    ExitStack,
-    contextmanager,
-    nullcontext,
-    redirect_stdout,
-)
+from contextlib import ExitStack, contextmanager, nullcontext, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -59,7 +53,7 @@ class Machine:
         rows = batch[self.rank :: self.world].contiguous()
         return rows.to(self.device, non_blocking=self.device.type == "cuda")
 
-    def autocast(self) -> AbstractContextManager:
+    def autocast(self) -> torch.autocast | nullcontext:
         is_on = self.dtype == torch.bfloat16
         return torch.autocast(self.device.type, torch.bfloat16) if is_on else nullcontext()
 

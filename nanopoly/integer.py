@@ -59,11 +59,8 @@ class IntegerGPT(nn.Module):
             x = _in_range(x + _linear(block.attn.proj, self.attend(qkv)))
             if block.ffn is not None:
                 h = self.read(block.ffn_norm, block.ffn.proj_in, x)
-                h = (
-                    self.gelu(h)
-                    if type(block.ffn) is model_pyramid.MLP
-                    else _matrix_product(h, block.ffn.side)
-                )
+                is_mlp = type(block.ffn) is model_pyramid.MLP
+                h = self.gelu(h) if is_mlp else _matrix_product(h, block.ffn.side)
                 y = _linear(block.ffn.proj_out, h)
                 x = _in_range(x + (y if block.gain is None else _divide(block.gain * y, _ONE)))
         return self.read(gpt.norm, gpt.head, x)
@@ -138,9 +135,7 @@ def _divide(a: Tensor, b: Tensor | int) -> Tensor:
 
 def _in_range(x: Tensor) -> Tensor:
     if x.abs().max() > _LIMIT:
-        raise ValueError(
-            "a value of this model passes ±2,048, which integers cannot hold; use floats"
-        )
+        raise ValueError("a model's value passes ±2,048, which integers cannot hold; use floats")
     return x
 
 
@@ -163,18 +158,14 @@ def _make_whole(layer: Any, steps: int) -> None:
     multiplier = (spacing * getattr(layer, "alpha", 1) * _FINE).round().item()  # alpha: of rescale
     rows = whole.abs().sum(1) if isinstance(layer, nn.Linear) else whole.abs()
     if not rows.max().item() * multiplier <= _LARGEST_ROW * _FINE:
-        raise ValueError(
-            f"integers could overflow: a row of weights adds up to over {_LARGEST_ROW:,}"
-        )
+        raise ValueError(f"integers could overflow: a row of weights adds up past {_LARGEST_ROW:,}")
     layer.weight, layer.multiplier = nn.Parameter(whole, requires_grad=False), int(multiplier)
 
 
 def _check(model: Any) -> None:
     ffns = [block.ffn for block in model.blocks if block.ffn is not None]
-    are_known = all(
-        type(ffn) is model_pyramid.MLP or (type(ffn) is model_pyramid.Matrix and not ffn.shifts)
-        for ffn in ffns
-    )
+    others = [ffn for ffn in ffns if type(ffn) is not model_pyramid.MLP]
+    are_known = all(type(ffn) is model_pyramid.Matrix and not ffn.shifts for ffn in others)
     if not (type(model) is model_pyramid.GPT and model.config.n_embd and are_known):
         raise ValueError("integers need model='pyramid' with n_embd, and plain matrix or mlp FFNs")
     widths = [part.in_features for part in model.modules() if isinstance(part, nn.Linear)]

@@ -17,11 +17,9 @@ def build_optimizers(model: nn.Module, config: Config) -> list[torch.optim.Optim
     matrices = [p for p in model.parameters() if any(p in stack.axes for stack in stacks)]
     rest = [p for p in model.parameters() if p not in set(matrices)]
     decayed = set(rest if config.decay_all else roles.parameters(model).values())
-    groups: list[dict[str, Any]] = [
-        dict(params=[p for p in rest if p in decayed]),
-        dict(params=[p for p in rest if p not in decayed], weight_decay=0.0),
-    ]
-    adamw = torch.optim.AdamW(groups, weight_decay=config.weight_decay, fused=True)
+    with_decay: dict[str, Any] = {"params": [p for p in rest if p in decayed]}
+    without = {"params": [p for p in rest if p not in decayed], "weight_decay": 0.0}
+    adamw = torch.optim.AdamW([with_decay, without], weight_decay=config.weight_decay, fused=True)
     return [adamw, Muon(matrices, stacks, config.weight_decay)] if stacks else [adamw]
 
 

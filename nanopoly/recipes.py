@@ -105,6 +105,10 @@ def _cut_stories(path: Path, **sizes: int) -> Splits:
     return splits
 
 
+def _stories(path: Path, train: int = 1_000_000) -> Splits:
+    return _cut_stories(path, train=train, val=200_000, heldout=200_000)
+
+
 def _stories_50mb(train: Path, valid: Path) -> Splits:
     return _cut_stories(train, train=50_000_000) | _cut_stories(valid, val=10**6, heldout=10**6)
 
@@ -118,18 +122,15 @@ def _wikitext(path: Path) -> Splits:
     try:
         return {"train": member("train"), "val": member("valid"), "heldout": member("test")}
     except (zipfile.BadZipFile, KeyError) as error:
-        raise ValueError(
-            f"{path} is not WikiText-2's zip; for unpacked files use --input, --val and --heldout"
-        ) from error
+        remedy = "for unpacked files use --input, --val and --heldout"
+        raise ValueError(f"{path} is not WikiText-2's zip; {remedy}") from error
 
 
 def _wikitext_1mb(path: Path) -> Splits:
     """The start of each split, without the blank lines around WikiText's headings."""
     sizes = dict(train=1_000_000, val=200_000, heldout=200_000)
-    return {
-        name: byte_prefix(filter(str.strip, io.StringIO("".join(text))), sizes[name])
-        for name, text in _wikitext(path).items()
-    }
+    lines = {name: io.StringIO(text) for name, (text,) in _wikitext(path).items()}
+    return {name: byte_prefix(filter(str.strip, lines[name]), sizes[name]) for name in lines}
 
 
 def _arithmetic_lite() -> Splits:
@@ -164,18 +165,11 @@ class Recipe:
 RECIPES = {
     "python_docs": Recipe(_python_docs),
     "shakespeare": Recipe(lambda path: {"train": read_text([path])}, (_SHAKESPEARE,)),
-    "tinystories": Recipe(
-        lambda path: _cut_stories(path, train=1_000_000, val=200_000, heldout=200_000),
-        (_STORIES_TRAIN,),
-    ),
+    "tinystories": Recipe(_stories, (_STORIES_TRAIN,)),
     "tinystories_2mb": Recipe(
         lambda path: {"train": byte_prefix(read_text([path]), 2**21)}, (_STORIES_TRAIN,)
     ),
-    "tinystories_bpe": Recipe(
-        lambda path: _cut_stories(path, train=1_600_000, val=200_000, heldout=200_000),
-        (_STORIES_TRAIN,),
-        "bpe",
-    ),
+    "tinystories_bpe": Recipe(lambda path: _stories(path, 1_600_000), (_STORIES_TRAIN,), "bpe"),
     "tinystories_bpe_50mb": Recipe(
         _stories_50mb, (replace(_STORIES_TRAIN, prefix=50_000_004), _STORIES_VALID), "bpe"
     ),
@@ -194,8 +188,7 @@ def recipe_splits(name: str, download_dir: Path, sources: Sequence[str | Path] =
         paths = sources or [download.fetch(download_dir) for download in recipe.downloads]
     except (OSError, http.client.HTTPException) as error:
         urls = " and ".join(download.url for download in recipe.downloads)
-        raise OSError(
-            f"cannot download {urls}: {error}\nTo use a local file instead: "
-            f"python prepare.py {name} --source{' FILE' * len(recipe.downloads)}"
-        ) from error
+        remedy = f"python prepare.py {name} --source{' FILE' * len(recipe.downloads)}"
+        cause = f"cannot download {urls}: {error}"
+        raise OSError(f"{cause}\nTo use a local file instead: {remedy}") from error
     return recipe.split(*map(Path, paths))

@@ -11,7 +11,7 @@ A layer declares proj_in and proj_out by those names. Where it does not, it is w
 
 import re
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from graphlib import TopologicalSorter
 from typing import Any
@@ -53,11 +53,11 @@ class Stack:
 
     def split(self, whole: Tensor, parts: Any) -> dict[Tensor, Tensor]:
         pieces = whole.split([p.numel() // whole.size(self.shared) for p in parts], 1 - self.shared)
-        shapes = (p.movedim(self.axes[p], -self.shared).shape for p in parts)
-        return {
-            p: piece.reshape(shape).movedim(-self.shared, self.axes[p])
-            for p, piece, shape in zip(parts, pieces, shapes)
-        }
+        values = {}
+        for p, piece in zip(parts, pieces):  # undo what join() did to each
+            moved = p.movedim(self.axes[p], -self.shared)
+            values[p] = piece.reshape(moved.shape).movedim(-self.shared, self.axes[p])
+        return values
 
 
 def stacks(model: Any) -> list[tuple[str, Stack]]:
@@ -151,55 +151,49 @@ class _Trial:
             return torch.func.functional_call(self.layer, self.values | scaled, self.x)
 
     def _follow_products(self) -> None:
-        """Read autograd's graph, in which F.linear, @ and einsum are all one kind of node."""
+        """Walk autograd's graph from the input to the output, and note the matrices' order."""
         self.after: dict[str, set[str]] = {}  # each matrix, and the matrices that come before it
         self.entangled: set[str] = set()  # those used twice in a row, or computed from several
         names = {p: name for name, p in self.values.items()} | {self.x: "the input"}
-        graph, waiting = dict[Any, list](), [self.y.grad_fn]
-        while waiting:
-            if (node := waiting.pop()) and node not in graph:
-                graph[node] = [source for source, _ in node.next_functions]
-                waiting += graph[node]
-        leaves, matrices = defaultdict[Any, set](set), defaultdict[Any, set](set)  # behind a node
-        for node in filter(None, TopologicalSorter(graph).static_order()):
-            own = {names.get(node.variable)} if hasattr(node, "variable") else set()
-            leaves[node] = own.union(*(leaves[source] for source in graph[node])) - {None}
-            before = matrices[node] = set().union(*(matrices[source] for source in graph[node]))
-            if "the input" in leaves[node] and re.search(
-                "(?i)(mm|mv|convolution)Back", node.name()
-            ):
-                is_window = "Convolution" in node.name()  # a matrix only if its window is 1 long
-                operands = [
-                    leaves[s] for s in (graph[node][1:2] if is_window else graph[node][-2:])
-                ]
-                for operand in (each for each in operands if "the input" not in each):
-                    for name in operand:
-                        p = self.values[name]
-                        if _is_wide(p) and not (is_window and p[0, 0].numel() > 1):
-                            self.after[name] = self.after.get(name, set()) | before
-                            self.entangled |= (
-                                {name} if name in before or len(operand) > 1 else set()
-                            )
-                            matrices[node] = matrices[node] | {name}
+        leaves = defaultdict[Any, set](set)  # the names that a node is computed from
+        applied = defaultdict[Any, set](set)  # the matrices that the input has met on its way there
+        for node, sources in _graph(self.y):
+            own = {names.get(getattr(node, "variable", None))} - {None}
+            leaves[node] = own.union(*(leaves[source] for source in sources))
+            before = set().union(*(applied[source] for source in sources))
+            applied[node] = set(before)
+            if "the input" not in leaves[node]:
+                continue
+            for name, is_alone in self._matrices_of(node, [leaves[source] for source in sources]):
+                self.after[name] = self.after.get(name, set()) | before
+                applied[node].add(name)
+                if name in before or not is_alone:
+                    self.entangled.add(name)
+
+    def _matrices_of(self, node: Any, operands: list[set[str]]) -> Iterator[tuple[str, bool]]:
+        """Those that a node multiplies by, and whether each makes up its operand alone."""
+        if not re.search("(?i)(mm|mv|convolution)Back", node.name()):  # also @, linear and einsum
+            return
+        is_window = "Convolution" in node.name()  # a matrix only if its window is 1 long
+        for operand in operands[1:2] if is_window else operands[-2:]:  # without the bias
+            for name in () if "the input" in operand else operand:
+                p = self.values[name]
+                if _is_wide(p) and not (is_window and p[0, 0].numel() > 1):
+                    yield name, len(operand) == 1
 
     def is_linear_in(self, names: set[str]) -> bool:
         zero = self.output(0, names)
-        follows = all(
-            self._is_small(self.output(k, names) - zero - k * (self.y - zero)) for k in (2, -1)
-        )
-        return follows and not torch.equal(self.y, zero)
+        errors = (self.output(k, names) - zero - k * (self.y - zero) for k in (2, -1))
+        return all(map(self._is_small, errors)) and not torch.equal(self.y, zero)
 
     def needs(self, names: set[str]) -> bool:
         """Whether these are all the output matrices: without them only a constant is left."""
         used = {name for name, p in self.values.items() if p.grad is not None and p.grad.any()}
         idle = {self.values[name].shape for name in self.values.keys() - used - names}
-        zero, missed_an_expert = (
-            self.output(0, names),
-            any(self.values[n].shape in idle for n in names),
-        )
-        return (
-            self._is_small(zero - zero[0, 0]) and self.is_linear_in(names) and not missed_an_expert
-        )
+        if any(self.values[name].shape in idle for name in names):  # an expert had no tokens
+            return False
+        zero = self.output(0, names)
+        return self._is_small(zero - zero[0, 0]) and self.is_linear_in(names)
 
     def _is_small(self, error: Tensor) -> bool:
         return bool(error.norm() <= 1e-4 * self.y.norm())
@@ -213,33 +207,44 @@ class _Trial:
         return axes[0] if len(axes) == 1 else None
 
 
+def _graph(y: Tensor) -> list[tuple[Any, list]]:
+    """Each of autograd's nodes behind `y`, with those that it reads, which are listed before it."""
+    graph, waiting = dict[Any, list](), [y.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) and node not in graph:
+            graph[node] = [source for source, _ in node.next_functions]
+            waiting += graph[node]
+    return [(node, graph[node]) for node in TopologicalSorter(graph).static_order() if node]
+
+
+def _outputs(trial: _Trial, last: set[str], title: str) -> set[str]:
+    """The matrices that write the output: those so named, and the `last` if a test bears it out."""
+    named = {name for name, p in trial.values.items() if _named(name) == "proj_out" and _is_wide(p)}
+    if early := named & (trial.after.keys() - last):
+        cause = f"{min(early)} of {title} feeds another matrix"
+        raise ValueError(f"{cause}; name only the last proj_out")
+    likely = named | {name for name in last - trial.entangled if trial.is_linear_in({name})}
+    if likely and trial.needs(likely):
+        return likely
+    if last and not named and not last & trial.entangled:
+        cause = f"cannot tell which matrices of {title} write its output"
+        raise ValueError(f"{cause}; name each of them proj_out, also inside each expert")
+    return named
+
+
 def _watch(layer: nn.Module, width: int) -> dict[str, Role]:
     trial, title, roles = _Trial(layer, width), type(layer).__name__, {}
-    last = trial.after.keys() - {x for name, before in trial.after.items() for x in before - {name}}
-    outputs = {
-        name for name, p in trial.values.items() if _named(name) == "proj_out" and _is_wide(p)
-    }
-    if early := outputs & (trial.after.keys() - last):
-        raise ValueError(
-            f"{min(early)} of {title} feeds another matrix; name only the last proj_out"
-        )
-    likely = outputs | {name for name in last - trial.entangled if trial.is_linear_in({name})}
-    if likely and trial.needs(likely):
-        outputs = likely
-    elif last and not outputs and not last & trial.entangled:
-        raise ValueError(
-            f"cannot tell which matrices of {title} write its output; name each of them proj_out, "
-            "also inside each expert"
-        )
+    feeding = {other for name, before in trial.after.items() for other in before - {name}}
+    last = trial.after.keys() - feeding  # the matrices that feed no other
+    outputs = _outputs(trial, last, title)
     for name, p in trial.values.items():
         is_first = trial.after.get(name) == set()
         is_input = _named(name) == "proj_in" or (is_first and name not in last)
         kind = "proj_out" if name in outputs else "proj_in" if is_input else "matrix"
         owner, axis = _owner(layer, name), trial.axis(name)
         # A module with a weight and no parts is a home-made Linear, unless it is one of torch's.
-        is_shape = (
-            bool([*owner.children()]) or owner is layer or owner.__module__.startswith("torch.nn")
-        )
+        is_leaf = owner is not layer and not list(owner.children())
+        is_shape = not is_leaf or owner.__module__.startswith("torch.nn")
         if is_linear(layer, name) or name in trial.entangled - outputs:
             roles[name] = Role(kind, axis=int(kind != "proj_out"))
         elif not _is_wide(p) or name.endswith("bias"):

@@ -33,6 +33,7 @@ from nanopoly.configurator import Config
 from nanopoly.dataset import Dataset
 from nanopoly.few_bits import with_few_bits
 from nanopoly.files import locked, save_json, set_aside, write_atomically
+from nanopoly.hardware import Machine
 from nanopoly.optimizers import describe_layers
 from nanopoly.scoring import capped, score
 from nanopoly.start import Start, changes_since, code_of, full_config
@@ -42,11 +43,7 @@ _FILES = ["ckpt.pt", "best.pt", "metrics.jsonl", "result.json", "loss.png", "*pa
 
 @contextmanager
 def open_run(
-    start: Start,
-    data: Dataset,
-    model: Model,
-    optimizers: list[Optimizer],
-    machine: hardware.Machine,
+    start: Start, data: Dataset, model: Model, optimizers: list[Optimizer], machine: Machine
 ) -> Iterator["Run"]:
     """Take the folder, and resume if asked. However the block is left, no finished step is lost."""
     config, run = start.config, Run(start, data, model, optimizers, machine)
@@ -54,10 +51,9 @@ def open_run(
     print(f"{run.n_parameters:,} parameters on {machine}")
     if any(":" in str(spec.get("kind")) for spec in guests.specs_of(model.config.ffn)):
         print(describe_layers(model, optimizers))
-    vocab_size = len(data.tokenizer.tokens)
-    check_before_training(
-        build_model(config, vocab_size, start.saved).to(machine.device), config.max_iters
-    )
+    spare = build_model(config, len(data.tokenizer.tokens), start.saved)
+    check_before_training(spare.to(machine.device), config.max_iters)
+    del spare  # so that its memory is freed
     with ExitStack() as stack:
         if machine.rank == 0:
             stack.enter_context(locked(run.folder, "run"))
@@ -74,10 +70,8 @@ def open_run(
         except _Diverged as value:
             run.finish("diverged")
             kept = "the last good checkpoint is kept" if run.progress.best else "none was saved"
-            raise FloatingPointError(
-                f"the loss became {value} at step {run.step}, and {kept}; "
-                "try a lower --learning_rate"
-            ) from None
+            cause = f"the loss became {value} at step {run.step}, and {kept}"
+            raise FloatingPointError(f"{cause}; try a lower --learning_rate") from None
         except BaseException:  # a signal, a bug in the loop, an evaluation that runs out of memory
             with suppress(_Diverged):
                 run.rescue()
@@ -106,12 +100,7 @@ class Run:
     """The loop uses `step`, `log`, `evaluate` and `exit_if_asked`, and open_run the rest."""
 
     def __init__(
-        self,
-        start: Start,
-        data: Dataset,
-        model: Model,
-        optimizers: list[Optimizer],
-        machine: hardware.Machine,
+        self, start: Start, data: Dataset, model: Model, optimizers: list, machine: Machine
     ) -> None:
         self.config, self.data, self.machine = start.config, data, machine
         self.model, self.optimizers = model, optimizers
@@ -155,11 +144,9 @@ class Run:
             tokens = config.batch_size * config.gradient_accumulation_steps * config.block_size
             speed = tokens / fmean(self.step_times or [math.inf])
             last, norm = self.progress.recent_losses[-1], float(gradient_norm)
-            self._report(
-                f"loss {last:.4f}  rate {rate:.2e}  gradient norm {norm:.3f}  "
-                f"{speed:,.0f} tokens/s",
-                dict(loss=last, learning_rate=rate, gradient_norm=norm, tokens_per_second=speed),
-            )
+            text = f"loss {last:.4f}  rate {rate:.2e}  gradient norm {norm:.3f}"
+            line = dict(loss=last, learning_rate=rate, gradient_norm=norm, tokens_per_second=speed)
+            self._report(f"{text}  {speed:,.0f} tokens/s", line)
 
     def evaluate(self) -> dict[str, Any]:
         """Score the validation text, once a step, and save. Returns the line of metrics.jsonl."""
@@ -181,10 +168,8 @@ class Run:
             progress.best = line
         self._save()
         text = "" if train_loss is None else f"train {train_loss:.4f}  "
-        text += (
-            "val {val_loss:.4f}  {val_bpc:.4f} bits/char  {val_bpb:.4f} bits/byte  {seconds:.0f} s"
-        )
-        self._report(text.format(**line), line)
+        text += "val {val_loss:.4f}  {val_bpc:.4f} bits/char  {val_bpb:.4f} bits/byte"
+        self._report(f"{text.format(**line)}  {progress.seconds:.0f} s", line)
         self._lap()
         return line
 
@@ -213,14 +198,10 @@ class Run:
         load_weights(self.model, saved)
         for optimizer, state in zip(self.optimizers, saved["optimizers"]):
             groups = optimizer.state_dict()["param_groups"]  # the settings are today's
-            if [group["params"] for group in groups] == [
-                g["params"] for g in state["param_groups"]
-            ]:
+            if [g["params"] for g in groups] == [g["params"] for g in state["param_groups"]]:
                 optimizer.load_state_dict(state | {"param_groups": groups})
             else:
-                print(
-                    f"{type(optimizer).__name__} starts afresh: its parameters' roles have changed"
-                )
+                print(f"{type(optimizer).__name__} starts afresh: its parameters' roles changed")
         identity, self.progress = self.progress.identity, _Progress(**saved["progress"])
         progress, self.saved_step = self.progress, saved["step"]
         if progress.identity != identity:
@@ -249,9 +230,7 @@ class Run:
     def rescue(self) -> None:
         """Save after an exception, which may have struck this process alone."""
         if self.updates and self.updates.count("done") < len(self.optimizers):
-            print(
-                f"stopped halfway through an update; what was saved ends at step {self.saved_step}"
-            )
+            print(f"stopped halfway through an update; the last save is of step {self.saved_step}")
             return
         self.count_unlogged_step()
         self.progress.recent_losses += [loss.item() for loss in self.unread.values()]
@@ -383,10 +362,9 @@ def _wandb_run(config: Config) -> Any:
         import wandb
     except ImportError as error:
         raise ValueError("wandb_log needs the wandb package: pip install wandb") from error
-    name = config.wandb_run_name or Path(config.out_dir).name
+    folder = config.out_dir
+    name = config.wandb_run_name or Path(folder).name
     try:
-        return wandb.init(
-            None, config.wandb_project, config.out_dir, name=name, config=vars(config)
-        )
+        return wandb.init(None, config.wandb_project, folder, name=name, config=vars(config))
     except wandb.Error as error:
         raise ValueError(f"wandb: {error}\nWANDB_MODE=offline needs no account") from error

@@ -31,17 +31,13 @@ def imported(files: Iterable[Path]) -> set[Path]:
     found, waiting = set[Path](), [(file.resolve(), file.resolve().parent) for file in files]
     while waiting:
         file, home = waiting.pop()
-        if (
-            file not in found
-            and file.suffix == ".py"
-            and file != Path(__file__).with_name("__init__.py")
-        ):
-            found.add(file)
-            for level, words in _read(file.read_bytes(), file)[1]:
-                root = file.parents[level - 1] if level else _root(words[0], home)
-                waiting += (
-                    [(other.resolve(), home) for other in _files(root, words)] if root else []
-                )
+        # Our __init__.py names every command, but only for mypy.
+        if file in found or file.suffix != ".py" or file == Path(__file__).with_name("__init__.py"):
+            continue
+        found.add(file)
+        for level, words in _read(file.read_bytes(), file)[1]:
+            if root := file.parents[level - 1] if level else _root(words[0], home):
+                waiting += [(other.resolve(), home) for other in _files(root, words)]
     return found
 
 
@@ -65,9 +61,8 @@ def _root(top: str, home: Path) -> Path | None:
     with suppress(ValueError):  # __main__ has no spec
         if spec := importlib.util.find_spec(top):
             place = Path(next(iter(spec.submodule_search_locations or []), spec.origin or ""))
-            if place.is_absolute() and (
-                home.is_relative_to(place) or not str(place).startswith(LIBRARIES)
-            ):
+            is_library = str(place).startswith(LIBRARIES) and not home.is_relative_to(place)
+            if place.is_absolute() and not is_library:
                 return place.parent
     return None
 

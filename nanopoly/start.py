@@ -15,6 +15,10 @@ from nanopoly.errors import warn
 from nanopoly.files import load_json
 from nanopoly.tokenizer import Tokenizer
 
+# The keys that change no outcome, or only through the data and the weights, which are hashed.
+_IDLE = """dataset encoding text_field line_documents tokenizer tokenizer_from data_dir out_dir
+    init_from ffn_file plot log_interval wandb_log wandb_project wandb_run_name"""
+
 
 @dataclass
 class Start:
@@ -26,15 +30,9 @@ class Start:
 
     def identity(self, data: Dataset, code: dict[str, str]) -> str:
         """A hash of what decides a run's outcome: its settings, its data and its code."""
-        idle = (
-            "dataset encoding text_field line_documents tokenizer tokenizer_from data_dir out_dir "
-        )
-        idle += "init_from ffn_file plot log_interval wandb_log wandb_project wandb_run_name"
-        settings = {key: x for key, x in vars(self.config).items() if key not in idle.split()}
-        device = (
-            hardware.choose_device().type if settings["device"] == "auto" else settings["device"]
-        )
-        settings["device"] = device.partition(":")[0]  # any GPU is as good as another
+        settings = {key: x for key, x in vars(self.config).items() if key not in _IDLE.split()}
+        kind = self.config.device.partition(":")[0]  # any GPU is as good as another
+        settings["device"] = hardware.choose_device().type if self.config.device == "auto" else kind
         parts = [settings, data.fingerprint, self.origin, sorted(code.values())]
         return short_hash(json.dumps(parts, sort_keys=True))
 
@@ -57,9 +55,8 @@ def starting_point(config: Config) -> Start:
     elif config.init_from != "scratch":
         saved, source = load_checkpoint(config.init_from), Path(config.init_from).resolve()
         if Path(config.out_dir).resolve() == (source if source.is_dir() else source.parent):
-            raise ValueError(
-                f"fine-tuning would replace {config.init_from}; give another --out_dir"
-            )
+            cause = f"fine-tuning would replace {config.init_from}"
+            raise ValueError(f"{cause}; give another --out_dir")
         if "packed" in saved:
             raise ValueError("fine-tuning needs the precise weights of best.pt, not packed ones")
         origin = short_hash(str([w.double().sum().item() for w in saved["model"].values()]))
@@ -77,9 +74,7 @@ def starting_point(config: Config) -> Start:
     return Start(config, saved, tokenizer, origin, earlier_data)
 
 
-def changes_since(
-    saved: dict[str, Any], config: Config, data: Dataset, model: Model
-) -> dict[str, str]:
+def changes_since(saved: dict, config: Config, data: Dataset, model: Model) -> dict[str, str]:
     """What differs from the checkpoint, in words. What a run cannot survive is refused."""
     if saved["data"]["fingerprint"] != data.fingerprint:
         raise ValueError(
@@ -92,19 +87,16 @@ def changes_since(
     before, now = (s["model_args"] | s for s in (old, full_config(config, model)))
     if "'" in json.dumps([before["ffn"], now["ffn"]]):  # a notebook's class, defined again
         before["ffn"], now["ffn"] = (json.dumps(s["ffn"]).replace("'", "") for s in (before, now))
-    changes = {
-        key: f"{key} was {before[key]!r} and is now {now[key]!r}"
-        for key in now
-        if before.get(key, now[key]) != now[key] and key not in ("model_args", "init_from")
-    }
+    keys = [key for key in now if key in before and key not in ("model_args", "init_from")]
+    changed = [key for key in keys if before[key] != now[key]]
+    changes = {key: f"{key} was {before[key]!r} and is now {now[key]!r}" for key in changed}
     if refused := [change for key, change in changes.items() if key in fixed]:
         raise ValueError(f"cannot resume: {'; '.join(refused)}. Repeat the run's own settings")
     if saved["step"] > config.max_iters:
         raise ValueError(f"cannot resume: it is at step {saved['step']}; raise --max_iters")
     if edited := sources.edited(saved.get("code", {}), code_of(config)):
-        changes["code"] = (
-            f"{', '.join(edited)} changed since" if "code" in saved else "the code is newer"
-        )
+        names = ", ".join(edited)
+        changes["code"] = f"{names} changed since" if "code" in saved else "the code is newer"
     return changes
 
 
@@ -126,8 +118,6 @@ def stored_result(folder: Path, identity: str | None) -> dict[str, Any] | None:
 
 def can_resume(folder: Path, identity: str | None) -> bool:
     with suppress(ValueError, KeyError):  # missing or damaged; a new run sets it aside
-        return (
-            bool(identity)
-            and load_checkpoint(folder / "ckpt.pt")["progress"]["identity"] == identity
-        )
+        if identity:
+            return load_checkpoint(folder / "ckpt.pt")["progress"]["identity"] == identity
     return False

@@ -98,9 +98,8 @@ def walk(path: Path, _above: tuple[Path, ...] = ()) -> Iterator[Path]:
 
 
 def check_text_field(paths: Iterable[Path], is_given: bool) -> None:
-    if is_given and not any(
-        file.suffix.lower() in ROW_FILES for path in paths for file in walk(path)
-    ):
+    files = (file for path in paths for file in walk(path))
+    if is_given and not any(file.suffix.lower() in ROW_FILES for file in files):
         raise ValueError("--text_field is for rows, whose file must end in .jsonl, .json or .csv")
 
 
@@ -156,9 +155,8 @@ class Reader:
             clutter = set(filter(_is_clutter, set(found) - set(paths[name])))
             files[name] = [file for file in found if file not in clutter]
             if not files[name]:
-                raise ValueError(
-                    f"{name} has only clutter, or files named for scoring; give others"
-                )
+                cause = f"{name} has only clutter, or files named for scoring"
+                raise ValueError(f"{cause}; give others")
             for file in found:
                 what = "files skipped" if file in clutter else "files read"
                 self.counts[what][file.suffix.lower() or "other"] += 1
@@ -176,9 +174,8 @@ class Reader:
         if path.suffix.lower() in ROW_FILES:
             with _open_text(path, self.encoding) as file:
                 is_table = path.suffix.lower() in TABLES
-                for where, row in (
-                    _table(file, path, self.fields) if is_table else _json(file, path)
-                ):
+                rows = _table(file, path, self.fields) if is_table else _json(file, path)
+                for where, row in rows:
                     yield from (_row_text(row, self.fields, f"{where} of {path}"), END_OF_TEXT)
             return
         piece = ""
@@ -237,10 +234,9 @@ def _json(file: TextIO, path: Path) -> Iterator[tuple[str, Any]]:
                 if line.strip():
                     yield f"line {n}", json.loads(line.rstrip(), strict=False)
     except (json.JSONDecodeError, RecursionError) as error:
-        raise ValueError(
-            f"line {n + getattr(error, 'lineno', 1) - 1} of {path} is not valid JSON; "
-            "give a whole object on each line, or one array of objects"
-        ) from error
+        cause = f"line {n + getattr(error, 'lineno', 1) - 1} of {path} is not valid JSON"
+        remedy = "give a whole object on each line, or one array of objects"
+        raise ValueError(f"{cause}; {remedy}") from error
 
 
 def _row_text(row: Any, fields: list[str], where: str) -> str:

@@ -9,7 +9,7 @@ import os
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from itertools import accumulate, islice
 from pathlib import Path
@@ -101,9 +101,7 @@ class Tokenizer:
     def to_dict(self) -> dict[str, Any]:
         # Latin-1 writes each byte as one character, which makes any bytes fit in JSON.
         tokens = [token.decode("latin-1") for token in self.tokens]
-        stored = dict(
-            kind=self.kind, tokens=tokens, pattern=self.pattern, end_of_text=self.end_of_text
-        )
+        stored = asdict(self) | {"tokens": tokens}
         return {key: value for key, value in stored.items() if value is not None}
 
     @classmethod
@@ -189,10 +187,8 @@ def train_bpe(chunks: Iterable[str], vocab_size: int) -> Tokenizer:
     merges = [bytes(ord(letter) - _STAND_IN for letter in word) for word in words if len(word) > 1]
     tokens = [bytes([byte]) for byte in range(256)] + merges
     if len(tokens) < vocab_size:
-        raise ValueError(
-            f"the training text has enough for {len(tokens)} tokens, not {vocab_size}; "
-            "give more text or a smaller --vocab_size"
-        )
+        cause = f"the training text has enough for {len(tokens)} tokens, not {vocab_size}"
+        raise ValueError(f"{cause}; give more text or a smaller --vocab_size")
     return Tokenizer("bpe", tokens[:vocab_size], _PIECES)
 
 

@@ -139,21 +139,17 @@ if __name__ == "__main__":
     _solids()
     _hexconv()
     _pyramid()
-    _matrices(
-        "matrices",
-        {
-            "matrix": dict(kind="matrix"),
-            "matrix, offset (2, 1)": dict(kind="matrix", offsets=[(2, 1)]),
-            "staircase, from the edge": dict(kind="staircase"),
-            "staircase, through the cell": dict(kind="staircase", anchor="cell"),
-        },
-    )
-    _matrices(
-        "sparse",
-        {
-            "local": dict(kind="local"),
-            "local, result moved by (2, 1)": dict(kind="local", offsets=[(2, 1)]),
-            "local, arms moved by (2, 1)": dict(kind="local", offsets=[(2, 1)], move="arms"),
-            "queens, one side": dict(kind="queens", placement=1),
-        },
-    )
+    dense: dict[str, dict] = {
+        "matrix": dict(kind="matrix"),
+        "matrix, offset (2, 1)": dict(kind="matrix", offsets=[(2, 1)]),
+        "staircase, from the edge": dict(kind="staircase"),
+        "staircase, through the cell": dict(kind="staircase", anchor="cell"),
+    }
+    sparse: dict[str, dict] = {
+        "local": dict(kind="local"),
+        "local, result moved by (2, 1)": dict(kind="local", offsets=[(2, 1)]),
+        "local, arms moved by (2, 1)": dict(kind="local", offsets=[(2, 1)], move="arms"),
+        "queens, one side": dict(kind="queens", placement=1),
+    }
+    _matrices("matrices", dense)
+    _matrices("sparse", sparse)

@@ -56,14 +56,11 @@ def _settings(stage: str) -> dict[str, Any]:
     ffns = rules["entrants"](settings.get("n_embd", 96))
     arms = {arm: dict(ffn=ffns[arm] | dict(rescale=scale[arm])) for arm in ffns}
     if stage == "seconds":
-        ms = {
-            a: min(t.values())
-            for a, t in load_json(_RESULTS / "league/step_ms.json")["steps"].items()
-        }
+        timed = load_json(_RESULTS / "league/step_ms.json")["steps"]
+        ms = {arm: min(by_mode.values()) for arm, by_mode in timed.items()}
         for arm in arms:
-            arms[arm] |= dict(
-                learning_rate=rate[arm], max_iters=round(700 * ms["swiglu"] / ms[arm])
-            )
+            steps = round(700 * ms["swiglu"] / ms[arm])
+            arms[arm] |= dict(learning_rate=rate[arm], max_iters=steps)
         return settings | dict(arms=arms, tune={})
     baseline, *others = best_arms(first)
     whole = [arm for arm in others if arm.differences(baseline, "nats")]
@@ -92,9 +89,7 @@ def run_and_store(config: str, flags: list[str]) -> dict[str, Any]:
 
 def main(argv: list[str]) -> None:
     known = ["times", "steps", "seconds", *_FINALS]
-    bearable = [
-        stage for stage in known[1:] if stage not in _FOR_A_GPU or torch.cuda.is_available()
-    ]
+    bearable = [name for name in known[1:] if name not in _FOR_A_GPU or torch.cuda.is_available()]
     flags = [word for word in argv if word.startswith("-")]
     parse_flags(flags, __doc__)  # answers --help before anything is run
     stages = [word for word in argv if word not in flags] or bearable

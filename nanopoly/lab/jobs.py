@@ -91,15 +91,11 @@ def _start(job: Job, slot: int, n_slots: int) -> None:
     device = job.config.device
     if choose_device(device).type == "cuda" and ":" not in device:
         device = f"cuda:{slot % torch.cuda.device_count()}"
-    threads = max(torch.get_num_threads() // n_slots, 1)
+    threads = str(max(torch.get_num_threads() // n_slots, 1))
+    env = os.environ | {"OMP_NUM_THREADS": threads, "MKL_NUM_THREADS": threads}
     print(f"{'resuming' if resume else 'training'} {job.folder}", file=sys.stderr)
     with open(job.folder / "log.txt", "ab") as log:
-        job.process = subprocess.Popen(
-            job.command(device),
-            env=os.environ | {"OMP_NUM_THREADS": str(threads), "MKL_NUM_THREADS": str(threads)},
-            stdout=log,
-            stderr=log,
-        )
+        job.process = subprocess.Popen(job.command(device), env=env, stdout=log, stderr=log)
 
 
 def _stop(job: Job) -> None:

@@ -56,43 +56,37 @@ def _corners(shape: shapes.Vertices) -> str:
     return " ".join(f"{_text(x)},{_text(y)}" for x, y in shape) or "nothing"
 
 
-def print_closure(
-    polygon: shapes.Vertices | None = None, seed: int = 0, plot: Path | None = None
-) -> None:
+def print_closure(args: argparse.Namespace) -> None:
     """What matrix products do to the given shape, or to the standard examples."""
+    polygon = args.polygon
     if polygon is None:
         named = {name: shapes.polygon(corners) for name, corners in experiments.PATTERNS.items()}
         named["stable hexagon"] = experiments.stable_polygon(6)
     else:
         named = {"your polygon": shapes.polygon(polygon)}
     powers = {name: shapes.powers(shape, 8) for name, shape in named.items()}
-    rows = [
-        [
-            name,
-            len(shape),
-            shapes.classify(shape),
-            shapes.hull(shape + powers[name][1]) == shape,
-            float(shapes.matmul_cost(shape)),
-            " ".join(f"{float(shapes.area(power)):.3f}" for power in powers[name][:5]),
-            _fills_box(powers[name]),
-        ]
-        for name, shape in named.items()
-    ]
+    rows = []
+    for name, shape in named.items():
+        kind = shapes.classify(shape)
+        is_inside = shapes.hull(shape + powers[name][1]) == shape
+        cost = float(shapes.matmul_cost(shape))
+        densities = " ".join(f"{float(shapes.area(power)):.3f}" for power in powers[name][:5])
+        rows.append([name, len(shape), kind, is_inside, cost, densities, _fills_box(powers[name])])
     header = "shape | corners | kind | R∘R in R | cost/N³ | density of R, R², ... R⁵ | bounding box"
     _table("proved", "Shapes of nonzeros, with row x and column y", header, rows)
     worst = max(experiments.grid_disagreement(shape) for shape in named.values())
     _fact("numerical", f"Boolean 201 × 201 products miss R∘R by at most {worst:.2%} of entries.")
     if polygon is None:
-        _closure_facts(seed)
+        _closure_facts(args.seed)
     else:
         shape, squared, *_ = powers["your polygon"]
         _fact("proved", f"R∘R has the corners: {_corners(squared)}")
-        density, cost = _text(shapes.area(shape)), _text(shapes.matmul_cost(shape))
-        _fact("proved", f"R has density {density}, and a product costs {cost} · N³.")
-    if plot:
+        density, work = _text(shapes.area(shape)), _text(shapes.matmul_cost(shape))
+        _fact("proved", f"R has density {density}, and a product costs {work} · N³.")
+    if args.plot:
         shown = ["x ≤ y, x ≤ 0.7, y ≥ 0.3", "stable hexagon", "y ≥ x + 0.2", "|x − y| ≤ 0.15"]
         shown += ["centred diamond", "tilted band"]
-        math_draw.closure({name: named[name] for name in shown} if polygon is None else named, plot)
+        math_draw.closure(named if polygon else {name: named[name] for name in shown}, args.plot)
 
 
 def _fills_box(powers: list[shapes.Polygon]) -> str:
@@ -126,13 +120,9 @@ def _closure_facts(seed: int) -> None:
     _table("numerical", "Products of random symmetric matrices", "product | symmetric", symmetric)
 
 
-def print_pick(
-    polygon: shapes.Vertices | None = None,
-    lattice: str = "square",
-    seed: int = 0,
-    plot: Path | None = None,
-) -> None:
+def print_pick(args: argparse.Namespace) -> None:
     """The cost of convolving two arrays of the given shape, or of the standard examples."""
+    polygon = args.polygon
     if polygon is None:
         named = {name: experiments.regular_shape(name, 20) for name in experiments.REGULAR_SHAPES}
     else:
@@ -145,8 +135,8 @@ def print_pick(
             cells = shapes.lattice_points(shape)
             counted = len(shapes.sumset(cells, cells))
             if cost <= experiments.MAX_INTERPOLATION:
-                real = experiments.interpolation_error(shape, seed=seed)
-                circle = experiments.interpolation_error(shape, unit_circle=True, seed=seed)
+                real = experiments.interpolation_error(shape, seed=args.seed)
+                circle = experiments.interpolation_error(shape, unit_circle=True, seed=args.seed)
                 errors.append([name, cost, *(f"{value:.0e}" for value in real + circle)])
         rows.append([name, points, shapes.boundary_count(shape), points**2, cost, counted])
     header = "shape | |P| | B | naive | 4|P| − B − 3 | |P + P| by brute force"
@@ -158,10 +148,11 @@ def print_pick(
     else:
         _fact("no result", "This polygon is too large to evaluate and interpolate.")
     if polygon is None:
-        _pick_facts(seed)
-    if plot:
+        _pick_facts(args.seed)
+    if args.plot:
         examples = list(experiments.MINKOWSKI_PAIRS.values())
-        math_draw.pick(examples if polygon is None else [(shape, shape, lattice)], plot)
+        own = [(shape, shape, args.lattice or "square")]
+        math_draw.pick(examples if polygon is None else own, args.plot)
 
 
 def _pick_facts(seed: int) -> None:
@@ -189,8 +180,9 @@ def _pick_facts(seed: int) -> None:
     _fact("proved", f"A plane lattice holds a regular n-gon only for n = {regular}.")
 
 
-def print_ring(k: int | None = None, seed: int = 0, plot: Path | None = None) -> None:
+def print_ring(args: argparse.Namespace) -> None:
     """Bounds on the rank of the given ring, or of the rings from 3 to 8."""
+    k = args.k
     rows = []
     rings = range(3, 9) if k is None else [k]
     odd = [n for n in rings if n % 2 and n <= shapes.MAX_DENSE_RING]
@@ -212,12 +204,12 @@ def print_ring(k: int | None = None, seed: int = 0, plot: Path | None = None) ->
     if k is None:
         found = []
         for name, orbits in (("free", None), ("2 orbits + 1 fixed", 2)):
-            fits = searches.random_restarts(3, 7, orbits=orbits, seed=seed)
+            fits = searches.random_restarts(3, 7, orbits=orbits, seed=args.seed)
             found.append([name, len(fits), f"{fits[0].error:.0e}", fits[0].norm])
         header = "terms | restarts | squared error | coefficient norm"
         _table("numerical", "Strassen's 7 from random starts; --search has more", header, found)
-    if plot:
-        math_draw.ring(k or 5, plot)
+    if args.plot:
+        math_draw.ring(k or 5, args.plot)
 
 
 def _grouping_tables(rings: Sequence[int]) -> None:
@@ -233,39 +225,31 @@ def _grouping_tables(rings: Sequence[int]) -> None:
     _table("cited", title, "k | rank over GF(2), at least", cited)
 
 
-def print_hex(
-    radius: int | None = None,
-    rings: Sequence[int] | None = None,
-    far: int | None = None,
-    seeds: int = 12,
-    seed: int = 0,
-    plot: Path | None = None,
-) -> None:
-    """Convolution, masks and blurs. `rings` or `far` puts the user's mask in the table."""
-    small, large = radius or 4, radius or 8
-    if seeds > (most := 10**8 // len(hexes.hexagon(small)) ** 2):  # about a minute's work
+def print_hex(args: argparse.Namespace) -> None:
+    """Convolution, masks and blurs. --rings or --far puts the user's mask in the table."""
+    small, large = args.radius or 4, args.radius or 8
+    if args.seeds > (most := 10**8 // len(hexes.hexagon(small)) ** 2):  # about a minute's work
         raise ValueError(f"at radius {small}, --seeds can be at most {most}")
-    if rings is None and far is None:
+    if args.rings is None and args.far is None:
         # A map of radius 1 has no ring 3, and no far cells.
         designs = [((1,), 0), ((1, 2), 0), ((1, 3), 0), ((1,), 3)][: 4 if large > 1 else 2]
     else:
-        designs = [(tuple(sorted(set(rings or [1]))), far or 0)]
-    masks = {_mask_name(*design): hexes.links(large, *design, seed) for design in designs}
+        designs = [(tuple(sorted(set(args.rings or [1]))), args.far or 0)]
+    masks = {_mask_name(*design): hexes.links(large, *design, args.seed) for design in designs}
 
     cells = hexes.hexagon(small)
     onto = sorted(hexes.torus_index(cell, small) for cell in cells) == list(range(len(cells)))
     _fact("proved", f"Radius {small}: φ is one to one onto Z_{len(cells)}: {_text(onto)}")
-    _learning_table(small, seeds, seed)
+    _learning_table(small, args.seeds, args.seed)
 
     rows = [
         [name, f"{mask.sum(axis=1).mean():.2f}", hexes.layers_to_connect(mask) or "never"]
         for name, mask in masks.items()
     ]
-    title = f"Attention on a map of radius {large}; a cell reads itself too; far links: seed {seed}"
-    drawn = any(far for _, far in designs)
-    _table(
-        "numerical" if drawn else "proved", title, "mask | links per cell | layers to connect", rows
-    )
+    title = f"Attention on a map of radius {large}; a cell reads itself too"
+    title += f"; far links: seed {args.seed}"
+    status = "numerical" if any(far for _, far in designs) else "proved"
+    _table(status, title, "mask | links per cell | layers to connect", rows)
 
     cases = [(2, 2), (1, 4), (2, 4), (10, 4), (2, 6)]
     blurs = [
@@ -276,8 +260,8 @@ def print_hex(
     _table("proved", "A blur's largest moment over its smallest, across directions", header, blurs)
     saving = hexes.sampling_saving()
     _fact("numerical", f"A round spectrum needs {saving:.1%} fewer samples on a hexagonal grid.")
-    if plot:
-        math_draw.hexagons(small, large, masks, plot)
+    if args.plot:
+        math_draw.hexagons(small, large, masks, args.plot)
 
 
 def _mask_name(rings: Sequence[int], far: int) -> str:
@@ -304,38 +288,29 @@ def _learning_table(radius: int, seeds: int, seed: int) -> None:
     _table("numerical", f"Training y = a ∗ b for 20 steps; mean of {seeds} seeds", header, learning)
 
 
-def print_search(
-    search: str,
-    k: int = 3,
-    rank: int | None = None,
-    orbits: int | None = None,
-    tries: int = 100,
-    steps: int = 300,
-    seconds: float = 20,
-    seed: int = 0,
-    save: Path | None = None,
-    plot: Path | None = None,
-) -> None:
+def print_search(args: argparse.Namespace) -> None:
     """Run one search. A numerical one that ends short of an exact fit gets the border probe."""
+    k = 3 if args.k is None else args.k
     searches.check_search(k)
-    if rank is None:
-        rank = len(shapes.ring_decomposition(k)[0]) - 1 if search == "drop-one" else 2**k - 1
-    record: dict[str, object] = dict(search=search, k=k, rank=rank, seed=seed)
+    best_known = len(shapes.ring_decomposition(k)[0])
+    usual_rank = best_known - 1 if args.search == "drop-one" else 2**k - 1
+    rank = usual_rank if args.rank is None else args.rank
+    seconds = args.seconds or 20
+    record: dict[str, object] = dict(search=args.search, k=k, rank=rank, seed=args.seed)
     started, cut_short = time.monotonic(), False
-    if search == "sat":
-        record |= _sat(k, rank, seconds, seed)
+    if args.search == "sat":
+        record |= _sat(k, rank, seconds, args.seed)
     else:
-        if search == "symmetric" and orbits is None:
-            orbits = rank // k
+        orbits = rank // k if args.search == "symmetric" and args.orbits is None else args.orbits
+        steps = args.steps or 300
         # The restarts may take half of the time; the probe gets what they leave.
-        if search == "drop-one":
-            fits = searches.drop_one_restarts(k, tries=tries, seconds=seconds / 2, seed=seed)
+        limits = dict(tries=args.tries or 100, seconds=seconds / 2, seed=args.seed)
+        if args.search == "drop-one":
+            fits = searches.drop_one_restarts(k, **limits)
         else:
-            fits = searches.random_restarts(
-                k, rank, orbits=orbits, tries=tries, seconds=seconds / 2, seed=seed
-            )
+            fits = searches.random_restarts(k, rank, orbits=orbits, **limits)
         cut_short = time.monotonic() - started > seconds / 2
-        title = f"k = {k}, {rank} terms, {search}: the best of {len(fits)} restarts"
+        title = f"k = {k}, {rank} terms, {args.search}: the best of {len(fits)} restarts"
         _fit_table(title, fits[:5])
         path = fits[:1]
         if fits[0].error < searches.EXACT:
@@ -355,11 +330,11 @@ def print_search(
     record["seconds"] = round(time.monotonic() - started, 1)
     if cut_short or time.monotonic() - started > seconds:
         print(f"Stopped for time: the limit was {seconds:g} s, and --seconds raises it.")
-    if save:
+    if args.save:
         lines = (f" {json.dumps(key)}: {json.dumps(value)}" for key, value in record.items())
-        save.write_text("{\n" + ",\n".join(lines) + "\n}\n", encoding="utf-8")
-    if plot:
-        math_draw.search(record, plot)
+        args.save.write_text("{\n" + ",\n".join(lines) + "\n}\n", encoding="utf-8")
+    if args.plot:
+        math_draw.search(record, args.plot)
 
 
 def _fit_table(title: str, fits: Sequence[searches.Fit]) -> None:
@@ -391,9 +366,7 @@ _SEARCH_OPTIONS = {
     "sat": {"rank", "seconds", "seed", "save"},
     None: {"seed", "plot"},
 }
-_COMMANDS: dict[str, Callable[..., None]] = dict(
-    closure=print_closure, pick=print_pick, ring=print_ring, search=print_search, hex=print_hex
-)
+_COMMANDS = dict(closure=print_closure, pick=print_pick, ring=print_ring, hex=print_hex)
 
 
 def _polygon(text: str) -> list[tuple[Fraction, Fraction]]:
@@ -401,10 +374,8 @@ def _polygon(text: str) -> list[tuple[Fraction, Fraction]]:
     for word in re.sub(r"\s*,\s*", ",", text).split():
         pair = re.fullmatch(f"({_NUMBER}),({_NUMBER})", word)
         if not pair or re.search(r"/0+\b", word):
-            raise argparse.ArgumentTypeError(
-                f"cannot read the corner {word[:40]!r}; write corners as in "
-                '"0,0 1,0.5 1/3,1", with numbers of up to 15 digits'
-            )
+            remedy = 'write corners as in "0,0 1,0.5 1/3,1", with numbers of up to 15 digits'
+            raise argparse.ArgumentTypeError(f"cannot read the corner {word[:40]!r}; {remedy}")
         corners.append((Fraction(pair[1]), Fraction(pair[2])))
     return corners
 
@@ -442,13 +413,10 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
 
     def command(name: str, question: str) -> Callable[..., argparse.Action]:
-        # An option that is not given is left out, so the defaults of the functions above apply.
-        sub = commands.add_parser(
-            name, help=question, description=question, argument_default=argparse.SUPPRESS
-        )
-        sub.add_argument("--plot", type=_picture, metavar="FILE", help="draw to .png, .svg or .pdf")
-        sub.add_argument("--seed", type=_whole(0, 2**32), help="for everything random (default 0)")
-        return sub.add_argument
+        add = commands.add_parser(name, help=question, description=question).add_argument
+        add("--plot", type=_picture, metavar="FILE", help="draw to .png, .svg or .pdf")
+        add("--seed", type=_whole(0, 2**32), default=0, help="for everything random (default 0)")
+        return add
 
     add = command("closure", "Which patterns of nonzeros survive a matrix product?")
     add("--polygon", type=_polygon, help='row,column corners from 0 to 1, as in "0,0 1,1 0,1"')
@@ -463,36 +431,29 @@ def _parser() -> argparse.ArgumentParser:
     add("--rank", type=int, help="the number of terms to try (default 2^k − 1)")
     add("--orbits", type=int, help="symmetric search: groups of k rotated terms (default: most)")
     add("--tries", type=_whole(1, 10**6), help="the most restarts (default 100)")
-    add(
-        "--steps",
-        type=_whole(1, 10**9),
-        help="the most steps in each stage of the border probe (default 300)",
-    )
+    add("--steps", type=_whole(1, 10**9), help="the most in each border probe stage (default 300)")
     add("--seconds", type=_whole(1, 86_400), help="the time limit (default 20)")
     add("--save", type=_output, metavar="FILE", help="write the search's record as JSON")
 
     add = command("hex", "Hexagonal convolution, attention masks and blurs.")
-    add(
-        "--radius",
-        type=_whole(1, _MAX_RADIUS),
-        help="1 to 16 (default 4 for the convolution, 8 for the masks)",
-    )
+    add("--radius", type=_whole(1, _MAX_RADIUS), help="1 to 16 (default 4, and 8 for the masks)")
     add("--rings", type=int, nargs="+", help="your own mask: the distances that a cell reads")
     add("--far", type=int, help="your own mask: random far links per cell")
-    add("--seeds", type=_whole(1, 10_000), help="runs of the learning experiment (default 12)")
+    add("--seeds", type=_whole(1, 10_000), default=12, help="learning runs to average (default 12)")
     return parser
 
 
 def main(argv: list[str]) -> None:
-    options = vars(_parser().parse_args(argv))
-    command, search = options.pop("command"), options.get("search")
-    if command == "ring":
-        for name in sorted(options.keys() - _SEARCH_OPTIONS[search] - {"k", "search"}):
-            fault = f"does not apply to {search}" if search else "needs --search"
+    args = _parser().parse_args(argv)
+    given = {name for name, value in vars(args).items() if value is not None}
+    if args.command == "ring":
+        for name in sorted(given - _SEARCH_OPTIONS[args.search] - {"command", "k", "search"}):
+            fault = f"does not apply to {args.search}" if args.search else "needs --search"
             raise ValueError(f"--{name} {fault}")
-    if "lattice" in options and "polygon" not in options:
+    if "lattice" in given and "polygon" not in given:
         raise ValueError("--lattice needs --polygon")
-    _COMMANDS["search" if search else command](**options)
+    command = print_search if "search" in given else _COMMANDS[args.command]
+    command(args)
 
 
 if __name__ == "__main__":

@@ -61,9 +61,7 @@ def pick(pairs: Sequence[tuple[shapes.Vertices, shapes.Vertices, str]], path: Pa
     _save(figure, path)
 
 
-def _lattice_polygon(
-    axes: Axes, corners: Sequence[shapes.Cell], largest: Sequence[shapes.Cell], lattice: str
-) -> None:
+def _lattice_polygon(axes: Axes, corners: Sequence, largest: Sequence, lattice: str) -> None:
     x0, y0 = corners[0]
     corners = [(x - x0, y - y0) for x, y in corners]  # near the origin, floats stay exact
     basis = np.array(LATTICES[lattice], float)
@@ -100,9 +98,8 @@ def ring(k: int, path: Path) -> None:
         wheel.scatter(*spot, s=min(650, 5_500 / k), color=_ORANGE if i % 2 else _BLUE, zorder=3)
         wheel.text(*spot, f"$A_{{{i + 1}}}$", color="white", ha="center", va="center", fontsize=9)
     rank = shapes.flattening_rank(k, range(0, k, 2))
-    wheel.set_title(
-        f"Blue against orange cuts the dotted\nedges: at least {rank} products", fontsize=10
-    )
+    title = f"Blue against orange cuts the dotted\nedges: at least {rank} products"
+    wheel.set_title(title, fontsize=10)
     wheel.set(xlim=(-1.25, 1.25), ylim=(-1.25, 1.25), aspect="equal")
     wheel.set_axis_off()
 
@@ -114,9 +111,8 @@ def ring(k: int, path: Path) -> None:
     table.set_yticks(range(2, 4 * k, 4), [f"$A_{{{i + 1}}}$" for i in range(k)])
     table.tick_params(left=False)
     table.invert_yaxis()
-    table.set_xlabel(
-        "product" if shown.size == coefficients.size else f"the first {_MAX_TERMS} products"
-    )
+    is_whole = shown.size == coefficients.size
+    table.set_xlabel("product" if is_whole else f"the first {_MAX_TERMS} products")
     title = f"{coefficients.shape[1]} products suffice: weights +1 (blue) and −1 (orange)"
     table.set_title(f"{title}\non the four entries of each matrix", fontsize=10)
     _save(figure, path)
@@ -130,9 +126,7 @@ def search(record: Mapping[str, Any], path: Path) -> None:
     restarts.semilogy(range(1, len(errors) + 1), errors, ".", color=_BLUE)
     restarts.set(xlabel="restart, best first", ylabel="squared error")
     restarts.xaxis.get_major_locator().set_params(integer=True)
-    restarts.set_title(
-        f"k = {record['k']}, {record['rank']} terms, {record['search']}", fontsize=10
-    )
+    restarts.set_title("k = {k}, {rank} terms, {search}".format(**record), fontsize=10)
     terms, errors = zip(*((fit["largest_term"], fit["error"]) for fit in record["path"]))
     probe.loglog(terms, errors, "o-", color=_BLUE, markersize=4)
     probe.set(xlabel="norm of the largest term", ylabel="squared error")
@@ -162,8 +156,7 @@ def hexagons(small: int, large: int, masks: Mapping[str, np.ndarray], path: Path
         colours[centre] = _ORANGE
         _tiles(axes, cells, facecolors=colours.tolist())
         layers = hexes.layers_to_connect(mask)
-        result = f"layers to connect: {layers or 'never'}"
-        axes.set_title(f"{name}\n{result}", fontsize=10)
+        axes.set_title(f"{name}\nlayers to connect: {layers or 'never'}", fontsize=10)
     _save(figure, path)
 
 

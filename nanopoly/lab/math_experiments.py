@@ -55,10 +55,10 @@ def stable_polygon(corners: int) -> shapes.Polygon:
     return shapes.polygon([*((x, half + 2 * (half - x) ** 2) for x in rows), (1, 1)])
 
 
-def random_patterns(count: int, grid: int = 4, seed: int = 0) -> list[shapes.Polygon]:
-    """Random convex shapes in the unit square. Only on a coarse grid are some of them stable."""
-    drawn = random_polygons(count, grid, seed)
-    return [tuple((Fraction(x, grid), Fraction(y, grid)) for x, y in shape) for shape in drawn]
+def random_patterns(count: int, seed: int = 0) -> list[shapes.Polygon]:
+    """Random convex shapes with corners at quarters: only on a coarse grid are some stable."""
+    drawn = random_polygons(count, 4, seed)
+    return [tuple((Fraction(x, 4), Fraction(y, 4)) for x, y in shape) for shape in drawn]
 
 
 def has_slanted_edge(shape: shapes.Polygon) -> bool:
@@ -171,11 +171,7 @@ def reeve_gaps(height: int) -> list[tuple[int, ...]]:
 
     def points(scale: int) -> set[tuple[int, ...]]:
         box = product(range(scale + 1), range(scale + 1), range(scale * height + 1))
-        return {
-            (x, y, z)
-            for x, y, z in box
-            if z <= height * min(x, y) and height * (x + y) - z <= height * scale
-        }
+        return {(x, y, z) for x, y, z in box if x + y - scale <= Fraction(z, height) <= min(x, y)}
 
     sums = {tuple(map(sum, zip(a, b))) for a, b in product(points(1), repeat=2)}
     return sorted(points(2) - sums)

@@ -132,9 +132,7 @@ def _settle(problem: _Problem, unknowns: np.ndarray, deadline: float) -> Fit:
     return polished if polished.error < EXACT else problem.fit(unknowns)
 
 
-def _restarts(
-    problem: _Problem, start: Callable[[int], np.ndarray], tries: int, seconds: float
-) -> list[Fit]:
+def _restarts(problem: _Problem, start: Callable, tries: int, seconds: float) -> list[Fit]:
     """Settle from start(0), start(1), ... until a fit is exact; return the fits, best first."""
     deadline = time.monotonic() + seconds
     fits: list[Fit] = []

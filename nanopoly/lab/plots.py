@@ -78,9 +78,7 @@ def _curve(axes: Axes, runs: list[Run], x_key: str, unit: str, style: dict[str, 
             axes.plot(*zip(*points(run)), marker="x", markevery=[-1], linewidth=0.7, **style)
 
 
-def _difference(
-    axes: Axes, row: int, arm: Arm, baseline: Arm, unit: str, style: dict[str, Any]
-) -> None:
+def _difference(axes: Axes, row: int, arm: Arm, baseline: Arm, unit: str, style: dict) -> None:
     # A stroke of the arm's line beside its name makes this panel the legend of the others.
     beside = dict[str, Any](transform=axes.get_yaxis_transform(), clip_on=False)
     axes.plot([-0.1, -0.02], [row, row], linewidth=2, scalex=False, **style, **beside)

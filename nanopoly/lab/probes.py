@@ -22,7 +22,7 @@ from nanopoly import model_pyramid, paired
 from nanopoly.build import Model
 from nanopoly.checkpoint import load_model
 from nanopoly.dataset import Dataset
-from nanopoly.few_bits import round_to_grid, round_with_best_clip
+from nanopoly.few_bits import round_to_grid, round_values, round_with_best_clip
 from nanopoly.integer import IntegerGPT
 from nanopoly.lab.tables import plus_minus
 from nanopoly.roles import parameters
@@ -72,9 +72,9 @@ class Subject:
                 undo.callback(tensor.copy_, tensor.clone())
                 tensor.copy_(value)
             for module, change in (inputs or {}).items():
-                undo.enter_context(module.register_forward_pre_hook(partial(_on_input, change)))
+                undo.enter_context(_before(module, change))
             for module, change in (outputs or {}).items():
-                undo.enter_context(module.register_forward_hook(partial(_on_output, change)))
+                undo.enter_context(_after(module, change))
             return self.loss(self.model) - baseline
 
     def mean_squares(self, inputs: list[nn.Module], outputs: list[nn.Module]) -> list[Tensor]:
@@ -90,23 +90,17 @@ class Subject:
         return [total / (len(self.tokens) - 1) for total in totals]
 
 
-def _on_input(change: _Change, module: nn.Module, args: tuple[Tensor]) -> Tensor:
-    return change(args[0])
+def _before(module: nn.Module, change: _Change) -> Any:
+    return module.register_forward_pre_hook(lambda _, args: change(args[0]))
 
 
-def _on_output(change: _Change, module: nn.Module, args: tuple[Tensor], output: Tensor) -> Tensor:
-    return change(output)
+def _after(module: nn.Module, change: _Change) -> Any:
+    return module.register_forward_hook(lambda _, args, output: change(output))
 
 
-def _zeroing(features: Tensor | slice) -> _Change:
+def _zeroing(features: Tensor) -> _Change:
     """Switch off these entries of the last axis."""
-
-    def change(x: Tensor) -> Tensor:
-        x = x.clone()
-        x[..., features] = 0
-        return x
-
-    return change
+    return lambda x: x.index_fill(-1, features.to(x.device), 0)
 
 
 def _pmi(subject: Subject, options: Namespace) -> _Rows:
@@ -117,23 +111,19 @@ def _pmi(subject: Subject, options: Namespace) -> _Rows:
     tokens, table = first.tokens, subject.data.pmi()
     losses, bins = token_losses(subject.model, tokens, block_size), table.bins(tokens)
     windows = np.arange(len(losses)) // block_size
-    edges = [f"{edge:.2f}" for edge in (-np.inf, *table.edges, np.inf)]
-    slices = {
-        f"bin {n + 1}, PMI {low} to {high}": bins == n
-        for n, (low, high) in enumerate(itertools.pairwise(edges))
-    }
+    edges = itertools.pairwise(f"{edge:.2f}" for edge in (-np.inf, *table.edges, np.inf))
+    slices = {f"bin {n + 1}, PMI {low} to {high}": bins == n for n, (low, high) in enumerate(edges)}
     slices |= {"unseen pairs": bins < 0, "all": np.full(len(bins), True)}
     if subject is not first:
         gaps = losses - token_losses(first.model, tokens, first.model.config.block_size)
+
+    def interval(values: np.ndarray, chosen: np.ndarray, sign: str) -> str:
+        return plus_minus(*paired.grouped_mean_and_margin(values[chosen], windows[chosen]), sign)
+
     for name, chosen in slices.items():
-        cell = "-"
-        if chosen.any():
-            cell = plus_minus(
-                *paired.grouped_mean_and_margin(losses[chosen], windows[chosen]), sign=""
-            )
+        cell = interval(losses, chosen, sign="") if chosen.any() else "-"
         if chosen.any() and subject is not first:
-            gap = plus_minus(*paired.grouped_mean_and_margin(gaps[chosen], windows[chosen]))
-            cell += f" ({gap} on the first)"
+            cell += f" ({interval(gaps, chosen, sign='+')} on the first)"
         yield f"{name}: {chosen.sum():,} tokens", cell
 
 
@@ -167,14 +157,11 @@ def _round(subject: Subject, options: Namespace) -> _Rows:
             mixed = dict.fromkeys(in_ffns, b) | dict.fromkeys(roles["input projections"], 8)
             yield f"{b} bits: FFN weights, input projections at 8", cost(mixed, in_ffns, "FFNs")
         if b > 1:
-            rounding = dict.fromkeys(_norms(subject), partial(_round_activations, b))
+            rounding = dict.fromkeys(_norms(subject), partial(round_values, bits=b))
             yield f"{b} bits: activations", f"{subject.rise(outputs=rounding):+.4f}"
 
-    ringed = {
-        ffn.proj_out.weight: rings
-        for ffn in ffns
-        if hasattr(ffn, "rings") and (rings := _by_weight(ffn, ffn.rings)) is not None
-    }
+    by_ring = {f.proj_out.weight: _by_weight(f, f.rings) for f in ffns if hasattr(f, "rings")}
+    ringed = {weight: rings for weight, rings in by_ring.items() if rings is not None}
     for plan in [(3, 3, 3), (4, 3, 2), (2, 3, 4)] if ringed else []:
         rounded, stored = {}, 0
         for weight, rings in ringed.items():
@@ -191,10 +178,6 @@ def _norms(subject: Subject) -> list[nn.Module]:
     return [module for module in subject.model.modules() if isinstance(module, nn.LayerNorm)]
 
 
-def _round_activations(bits: int, x: Tensor) -> Tensor:
-    return round_to_grid(x, bits, clip=3 * x.std(-1, keepdim=True))
-
-
 def _by_weight(ffn: Any, places: Tensor) -> Tensor | None:
     """From the ring or line of each of proj_out's inputs to that of each of its weights."""
     weight = ffn.proj_out.weight
@@ -208,10 +191,7 @@ def _by_weight(ffn: Any, places: Tensor) -> Tensor | None:
 
 def _noise(subject: Subject, options: Namespace) -> _Rows:
     """The rise in bits per character under noise."""
-
-    def noisy_weights() -> float:
-        every, size = parameters(subject.model).values(), options.weight_noise
-        return subject.rise({w: w * (1 + size * torch.randn_like(w)) for w in every})
+    every, size = parameters(subject.model).values(), options.weight_noise
 
     def noisy(x: Tensor) -> Tensor:
         return x + options.value_noise * x.std(-1, keepdim=True) * torch.randn_like(x)
@@ -220,17 +200,14 @@ def _noise(subject: Subject, options: Namespace) -> _Rows:
         gain = 1 / (1 - options.drop) if options.rescale and options.drop < 1 else 1
         return gain * x * (torch.rand_like(x) >= options.drop)
 
-    trials: dict[str, Callable[[], float]] = {
-        f"weights times 1 + {options.weight_noise:g} ε": noisy_weights,
-        f"values plus {options.value_noise:g} σ ε": partial(
-            subject.rise, outputs=dict.fromkeys(_norms(subject), noisy)
-        ),
-        f"{options.drop:.0%} of values dropped": partial(
-            subject.rise, outputs=dict.fromkeys(_norms(subject), dropped)
-        ),
-    }
-    for label, trial in trials.items():
-        yield label, f"{mean(trial() for _ in range(_DRAWS)):+.4f}"
+    def rise(change: _Change) -> str:
+        changes = dict.fromkeys(_norms(subject), change)
+        return f"{mean(subject.rise(outputs=changes) for _ in range(_DRAWS)):+.4f}"
+
+    draws = ({w: w * (1 + size * torch.randn_like(w)) for w in every} for _ in range(_DRAWS))
+    yield f"weights times 1 + {size:g} ε", f"{mean(map(subject.rise, draws)):+.4f}"
+    yield f"values plus {options.value_noise:g} σ ε", rise(noisy)
+    yield f"{options.drop:.0%} of values dropped", rise(dropped)
 
 
 def _ablate(subject: Subject, options: Namespace) -> _Rows:
@@ -266,11 +243,9 @@ def _trim(subject: Subject, options: Namespace) -> _Rows:
     """The rise in bits per character with outputs dropped, then their size by ring or line."""
     ffns = subject.ffns(options.blocks).values()
     rings = {ffn: ffn.rings for ffn in ffns if hasattr(ffn, "rings")}
-    lines = {
-        ffn: ffn.fan_in
-        for ffn in ffns
-        if ffn not in rings and hasattr(ffn, "fan_in") and ffn.fan_in.min() < ffn.fan_in.max()
-    }
+    fan_ins = {ffn: ffn.fan_in for ffn in ffns if ffn not in rings and hasattr(ffn, "fan_in")}
+    lines = {ffn: length for ffn, length in fan_ins.items() if length.min() < length.max()}
+    sizes = {ffn: len(places) for ffn, places in (rings | lines).items()}
     hidden = list(_trim_hidden_state(subject, options.blocks))
     if not rings and not lines and not hidden:
         raise ValueError("only hexagons have rings, and only open triangles long and short lines")
@@ -278,23 +253,20 @@ def _trim(subject: Subject, options: Namespace) -> _Rows:
     def cost(dropped: dict[Any, Tensor]) -> float:
         return subject.rise(inputs={ffn.proj_out: _zeroing(at) for ffn, at in dropped.items()})
 
+    def drawn_like(dropped: dict[Any, Tensor]) -> dict[Any, Tensor]:
+        return {ffn: torch.randperm(sizes[ffn])[: len(at)] for ffn, at in dropped.items()}
+
     def against_random(dropped: dict[Any, Tensor]) -> str:
-        sizes = {ffn: len((rings | lines)[ffn]) for ffn in dropped}
-        by_lot = mean(
-            cost({ffn: torch.randperm(sizes[ffn])[: len(at)] for ffn, at in dropped.items()})
-            for _ in range(_DRAWS)
-        )
-        share = sum(map(len, dropped.values())) / sum(sizes.values())
+        by_lot = mean(cost(drawn_like(dropped)) for _ in range(_DRAWS))
+        share = sum(map(len, dropped.values())) / sum(sizes[ffn] for ffn in dropped)
         return f"{cost(dropped):+.4f} (a random {share:.0%}: {by_lot:+.4f})"
 
     for depth in range(1, min([3, *(int(r.max()) for r in rings.values())]) + 1) if rings else []:
         outer = {ffn: (r > r.max() - depth).nonzero()[:, 0] for ffn, r in rings.items()}
         yield f"outer rings dropped: {depth}", against_random(outer)
     for share, longest in itertools.product((0.1, 0.2, 0.3), (True, False)) if lines else []:
-        ends = {
-            ffn: length.argsort(descending=longest, stable=True)[: round(share * len(length))]
-            for ffn, length in lines.items()
-        }
+        order = {ffn: x.argsort(descending=longest, stable=True) for ffn, x in lines.items()}
+        ends = {ffn: order[ffn][: round(share * sizes[ffn])] for ffn in lines}
         yield f"{'longest' if longest else 'shortest'} {share:.0%} of lines", against_random(ends)
 
     quarters = {ffn: (length - 1) * 4 // length.max() + 1 for ffn, length in lines.items()}
@@ -313,11 +285,10 @@ def _trim_hidden_state(subject: Subject, chosen: list[int] | None) -> _Rows:
         if radius and (not chosen or n in chosen):
             cells = model_pyramid._hexagon(radius)
             rim = torch.tensor([max(abs(q), abs(r), abs(q + r)) == radius for q, r in cells])
-            outer, *others = (
-                subject.rise(outputs={subject.model.blocks[n - 1]: _zeroing(features)})
-                for at in [rim, *(rim[torch.randperm(len(rim))] for _ in range(_DRAWS))]
-                for features in [at.repeat_interleave(channels)]
-            )
+            block = subject.model.blocks[n - 1]
+            masks = [rim, *(rim[torch.randperm(len(rim))] for _ in range(_DRAWS))]
+            changes = [_zeroing(mask.repeat_interleave(channels).nonzero()[:, 0]) for mask in masks]
+            outer, *others = (subject.rise(outputs={block: change}) for change in changes)
             cell = f"{outer:+.4f} (a random {rim.float().mean():.0%}: {mean(others):+.4f})"
             yield f"hidden state's outer ring, after block {n}", cell
 
@@ -359,14 +330,11 @@ def _states(subject: Subject, options: Namespace) -> _Rows:
     seen = [offset for n in shifting for offset in ffns[n].states.table.tolist()]
     unseen = [shift for shift in ([1, 0], [0, 1], [1, 1], [2, 2], [3, 1]) if shift not in seen]
     for x, y in unseen if shifting else []:
-        moved = [
-            spec | {"offsets": [[x, y]]} if n in shifting else spec
-            for n, spec in enumerate(specs, start=1)
-        ]
+        shift = {"offsets": [[x, y]]}
+        moved = [spec | shift if n in shifting else spec for n, spec in enumerate(specs, start=1)]
         config = stored | {"model_args": stored["model_args"] | {"ffn": moved}}
-        model, _ = load_model(
-            subject.checkpoint | {"config": config}, options.device, options.ffn_file
-        )
+        checkpoint = subject.checkpoint | {"config": config}
+        model, _ = load_model(checkpoint, options.device, options.ffn_file)
         label = f"unseen shift ({x}, {y}) in block {', '.join(map(str, shifting))}"
         yield label, f"{subject.loss(model) - subject.baseline:+.4f}"
 
@@ -428,13 +396,5 @@ def _integer(subject: Subject, options: Namespace) -> _Rows:
     yield "integers only", f"{subject.loss(model) - subject.baseline:+.4f}"
 
 
-PROBES: dict[str, Callable[[Subject, Namespace], _Rows]] = {
-    "pmi": _pmi,
-    "round": _round,
-    "noise": _noise,
-    "ablate": _ablate,
-    "trim": _trim,
-    "states": _states,
-    "arithmetic": _arithmetic,
-    "integer": _integer,
-}
+_ALL = _pmi, _round, _noise, _ablate, _trim, _states, _arithmetic, _integer
+PROBES = {probe.__name__.removeprefix("_"): probe for probe in _ALL}

@@ -97,10 +97,8 @@ def format_study(study: dict[str, Any]) -> str:
         format_table([_cost_row(arm, unit, target) for arm in arms]),
     ]
     if any(not run["solo"] for arm in arms for run in arm.runs):
-        parts.append(
-            "shared: the runs were side by side, so their times do not count. "
-            "For times, run with --solo and a new --out_dir."
-        )
+        remedy = "For times, run with --solo and a new --out_dir."
+        parts.append(f"shared: the runs were side by side, so their times do not count. {remedy}")
     if len({run.get("compiled") for run in study["runs"] if run["step"]}) > 1:
         parts.append("Only some runs were compiled. For times that compare, set --compile.")
     for key, tried in study.get("tuning", {}).items():
@@ -113,12 +111,11 @@ def format_study(study: dict[str, Any]) -> str:
 
 
 def _unsettled(arms: list[Arm], unit: str) -> list[str]:
-    needs = [
-        f"{escape(arm.name)} {f'about {n}' if n <= 1000 else 'over 1,000'}"
-        for arm in arms
-        if verdict(arm, arms[0], unit) == "within noise"
-        for n in [paired.seeds_needed(arm.differences(arms[0], unit), arm.comparisons)]
-    ]
+    needs = []
+    for arm in arms:
+        if verdict(arm, arms[0], unit) == "within noise":
+            n = paired.seeds_needed(arm.differences(arms[0], unit), arm.comparisons)
+            needs.append(f"{escape(arm.name)} {f'about {n}' if n <= 1000 else 'over 1,000'}")
     return [f"Seeds that would settle a gap of that size: {'; '.join(needs)}."] if needs else []
 
 
@@ -144,10 +141,6 @@ def best_value(pairs: list[list]) -> Any:
 def _loss_row(arm: Arm, baseline: Arm, unit: str) -> dict[str, str]:
     key, heldout_key = loss_key(unit), loss_key(unit, "heldout")
     best = [f"{run['best'][key]:.4f}" if run["best"] else "-" for run in arm.runs]
-    final = [
-        f"{run['history'][-1][key]:.4f}" if run["status"] == "finished" else _ending(run)
-        for run in arm.runs
-    ]
     heldout = [run["best"].get(heldout_key) for run in arm.runs]
     gaps = [] if arm is baseline else arm.differences(baseline, unit)
     ours, theirs = arm.best_losses(unit), baseline.best_losses(unit)
@@ -155,7 +148,7 @@ def _loss_row(arm: Arm, baseline: Arm, unit: str) -> dict[str, str]:
     return {
         "arm": arm.name,
         "best": " ".join(best),
-        "final": " ".join(final),
+        "final": " ".join(_ending(run, key) for run in arm.runs),
         "heldout": "-" if None in heldout else f"{mean(heldout):.4f}",
         "difference": plus_minus(*paired.mean_and_margin(gaps, arm.comparisons)) if gaps else "-",
         "wins": "-" if arm is baseline else f"{wins} of {len(arm.runs)}",
@@ -163,7 +156,9 @@ def _loss_row(arm: Arm, baseline: Arm, unit: str) -> dict[str, str]:
     }
 
 
-def _ending(run: Run) -> str:
+def _ending(run: Run, key: str) -> str:
+    if run["status"] == "finished":
+        return f"{run['history'][-1][key]:.4f}"
     return f"diverged@{run['step']}" if run["status"] == "diverged" else run["status"]
 
 
@@ -173,11 +168,9 @@ def _cost_row(arm: Arm, unit: str, target: float) -> dict[str, str]:
         return f"{mean(alone):.{digits}f}" if alone else "shared" if values else "-"
 
     first, ran = arm.runs[0], [run for run in arm.runs if run["step"]]
-    hits = [
-        (run, lines[0])
-        for run in arm.runs
-        if (lines := [line for line in run["history"] if line[loss_key(unit)] <= target])
-    ]
+    hits = []  # each run that reached the target, and the first line of its history that did
+    for run in arm.runs:
+        hits += [(run, line) for line in run["history"] if line[loss_key(unit)] <= target][:1]
     # A killed study leaves no time: None, or 0.0 in older files.
     process = [(run, run["process_seconds"]) for run in ran]
     lost = any(run["solo"] and not seconds for run, seconds in process)
