@@ -91,7 +91,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     sizes = (options.eval_tokens or 0, options.weight_noise, options.value_noise, options.drop)
     if not all(0 <= size < math.inf for size in sizes) or options.drop > 1:
         raise ValueError("--eval_tokens and noise levels cannot be negative, nor --drop above 1")
-    if options.blocks and options.probe in ("pmi", "noise", "arithmetic", "integer"):
+    if options.blocks and options.probe in ("counts", "pmi", "noise", "arithmetic", "integer"):
         raise ValueError(f"--blocks does not apply to {options.probe}")
     if options.save is not None:
         options.save = _place_to_save(options.save)
@@ -114,7 +114,7 @@ def main(argv: list[str]) -> None:
                 raise
             reasons.append(f"{options.probe} does not apply to {folder}: {reason}")
             continue
-        if options.probe not in ("pmi", "arithmetic"):
+        if options.probe not in ("counts", "pmi", "arithmetic"):
             rows = {"loss as trained": f"{subject.baseline:.4f}"} | rows
         columns[folder] = rows
     if not columns:

@@ -174,6 +174,7 @@ def _describe(config: Config) -> tuple[Start, Dataset, dict[str, Any]]:
     model = build_model(config, len(data.tokenizer.tokens), start.saved)
     check_before_training(model, config.max_iters)
     scored = data.tokenizer.decode(capped(data.splits["val"], config.eval_tokens))
+    projections = parameters(model, "proj_in", "proj_out")
     rows = config.batch_size * config.gradient_accumulation_steps
     facts = dict(
         data=data.fingerprint,
@@ -182,6 +183,7 @@ def _describe(config: Config) -> tuple[Start, Dataset, dict[str, Any]]:
         multiplications=multiplications_per_token(model),
         tokens_per_step=rows * config.block_size,
         max_iters=config.max_iters,
+        own_start=any(model.roles[name].start == "its own" for name in projections),
     )
     return replace(start, saved=None), data, facts
 

@@ -1,5 +1,6 @@
 """A new model from a run's settings, with every layer started as the host starts its own."""
 
+import inspect
 import math
 import zlib
 from collections.abc import Callable
@@ -28,7 +29,8 @@ def build_model(config: Config, vocab_size: int, saved: dict[str, Any] | None = 
     torch.manual_seed(config.seed)  # for what is not seeded by name
     model = file.GPT(replace(shape, ffn=guests.resolved(shape.ffn, file)))
     model.config.ffn = shape.ffn  # as names, which a checkpoint can hold
-    model.roles = declared_roles(model) if saved else find_roles(model, config.max_iters - 1)
+    model.set_step(config.max_iters - 1)  # while it is watched and measured: a layer may fade in
+    model.roles = declared_roles(model) if saved else find_roles(model)
     model.roles |= {name: Role(**role) for name, role in (saved or {}).get("roles", {}).items()}
     hosts = partial(_hosts_weight, file, shape, config.seed)
     _start(model, config.seed, hosts, zero_biases=hasattr(file, "_Linear"))
@@ -40,15 +42,18 @@ def build_model(config: Config, vocab_size: int, saved: dict[str, Any] | None = 
     else:
         specs = guests.specs_of(shape.ffn) * shape.n_layer  # a single entry stands for every block
         for number, spec in enumerate(specs[: shape.n_layer]):
+            _revive(model, number, hosts)
             if spec.get("rescale", False) is not False:
                 _rescale(model, number, spec["rescale"], hosts)
+    model.set_step(0)
+    model.set_step(None)
     disturb_values(model, config.activation_bits, config.value_noise, config.value_dropout)
     return model
 
 
 def aux_loss(model: nn.Module) -> Tensor | int:
     """The sum of what layers left in `self.aux_loss` in the last forward pass."""
-    return sum(x for part in model.modules() if torch.is_tensor(x := vars(part).get("aux_loss")))
+    return sum(filter(torch.is_tensor, (getattr(m, "aux_loss", 0) for m in model.modules())))
 
 
 def _reset(module: Any, seed: int, name: str) -> Any:
@@ -72,13 +77,13 @@ def _start(model: Model, seed: int, hosts: Callable[..., Tensor], zero_biases: b
     starts: dict[Tensor, Tensor] = {}
     for name, stack in stacks(model):
         if ".ffn." in name:
-            size = stack.join({p: p for p in stack.axes}).shape
-            starts |= stack.split(hosts(name, *size), stack.axes)
+            starts |= stack.like(partial(hosts, name))
     # Children go first, so that a layer's own reset_parameters can overrule theirs.
     for name, module in reversed(list(model.named_modules())):
         if not hasattr(module, "reset_parameters"):
             continue
-        built = {p: p.clone() for p in module.parameters(recurse=False) if ".ffn." in name}
+        is_started = ".ffn." in name and _starts_itself(module)  # or it holds only placeholders
+        built = {p: p.clone() for p in module.parameters(recurse=False) if is_started}
         _reset(module, seed, name)
         chosen = {p: values for p, values in built.items() if not _are_alike(values, p)}
         for p, values in chosen.items():  # such as a proj_out that the layer zeroed
@@ -95,6 +100,26 @@ def _start(model: Model, seed: int, hosts: Callable[..., Tensor], zero_biases: b
             p.copy_(starts[p])
         if p in starts and torch.equal(p, starts[p]):
             model.roles[name].start = "the host's"
+        if model.roles[name].kind == "weight" and p.dim() < 2 and _is_pattern(p):
+            model.roles[name].kind = "gain"  # a norm's scale; a packed triangle starts at random
+
+
+def _starts_itself(module: nn.Module) -> bool:
+    constructors = filter(inspect.isfunction, (vars(c).get("__init__") for c in type(module).mro()))
+    return any("reset_parameters" in function.__code__.co_names for function in constructors)
+
+
+def _revive(model: Model, number: int, hosts: Callable[..., Tensor]) -> None:
+    """Behind a gain that starts at zero, a proj_out of zeros would never get a gradient."""
+    block, name = model.blocks[number], f"blocks.{number}.ffn.proj_out"
+    if (proj_out := dict(stacks(model)).get(name)) and not any(p.any() for p in proj_out.axes):
+        with evaluating(block), torch.enable_grad():
+            y = block.ffn(torch.randn(2, 8, block.ffn_norm.weight.numel()))
+            (y if block.gain is None else block.gain * y).sum().backward()
+        if not any(p.grad is not None and p.grad.any() for p in proj_out.axes):
+            for p, values in proj_out.like(partial(hosts, f"{name} behind a gain")).items():
+                p.data.copy_(values)
+        block.zero_grad()
 
 
 def _is_pattern(values: Tensor) -> bool:
@@ -138,8 +163,7 @@ def _read_by(proj_out: Stack, layer: nn.Module, x: Tensor) -> Tensor:
     """Something as large as what several matrices read: a random one keeps its input's size."""
     if not proj_out.axes:
         return torch.zeros(1)
-    n_out, n_in = proj_out.join({p: p for p in proj_out.axes}).shape
-    drawn = proj_out.split(torch.randn(n_out, n_in) / n_in**0.5, proj_out.axes)
+    drawn = proj_out.like(lambda n_out, n_in: torch.randn(n_out, n_in) / n_in**0.5)
     values = {name: drawn[p] for name, p in layer.named_parameters() if p in drawn}
     return torch.func.functional_call(layer, values, x)
 

@@ -63,8 +63,10 @@ def load_model(
     config = config_of(guests.vouched_for(checkpoint, ffn_file))
     tokenizer = Tokenizer.from_dict(checkpoint["tokenizer"])
     model = build_model(config, len(tokenizer.tokens), checkpoint)
-    code = sources.hashes(guests.files_of(config))
-    if edited := sources.edited(checkpoint.get("code", {}), code):
+    before, now = checkpoint.get("code"), sources.hashes(guests.files_of(config))
+    if not before:  # an older format, which has only a hash of each layer's own file
+        before, now = checkpoint.get("ffn_hashes", {}), guests.hashes(config)
+    if edited := sources.edited(before, now):
         warn(f"{', '.join(edited)} changed after this model was trained, so it may score otherwise")
     load_weights(model, checkpoint)
     if config.weight_bits and "packed" not in checkpoint:  # rounding twice would change them

@@ -11,7 +11,7 @@ A layer declares proj_in and proj_out by those names. Where it does not, it is w
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from graphlib import TopologicalSorter
 from typing import Any
@@ -51,6 +51,10 @@ class Stack:
         flat = [part.flatten(0, -2) if self.shared else part.flatten(1) for part in moved]
         return torch.cat(flat, 1 - self.shared)
 
+    def like(self, make: Callable[[int, int], Tensor]) -> dict[Tensor, Tensor]:
+        """A value for each part, cut from one new matrix: make(outputs, inputs)."""
+        return self.split(make(*self.join({p: p for p in self.axes}).shape), self.axes)
+
     def split(self, whole: Tensor, parts: Any) -> dict[Tensor, Tensor]:
         pieces = whole.split([p.numel() // whole.size(self.shared) for p in parts], 1 - self.shared)
         values = {}
@@ -74,28 +78,24 @@ def stacks(model: Any) -> list[tuple[str, Stack]]:
 def declared_roles(model: nn.Module) -> dict[str, Role]:
     """What types and names say. A class's name says nothing."""
     roles = {}
-    for name, p in model.named_parameters():
+    for name, _ in model.named_parameters():
         if is_linear(model, name):
             kind = _named(name) if ".ffn." in name else ""
             roles[name] = Role(kind or "matrix", axis=int(kind != "proj_out"))
         elif isinstance(_owner(model, name), nn.Embedding):
             roles[name] = Role("embedding")
-        else:  # a packed triangle has one dimension, as a norm's scale has, but it starts at random
-            is_weight = name.endswith("weight") and (p.dim() > 1 or len(p.unique()) > 1)
-            roles[name] = Role("weight" if is_weight else "gain")
+        else:  # of one dimension, it may yet prove a gain: see build.py
+            roles[name] = Role("weight" if name.endswith("weight") else "gain")
     return roles
 
 
-def find_roles(model: Any, last_step: int) -> dict[str, Role]:
+def find_roles(model: Any) -> dict[str, Role]:
     roles = declared_roles(model)
     for number, block in enumerate(model.blocks):
         if block.ffn is not None and not _declares_all(block.ffn):
-            model.set_step(last_step)  # a layer may fade in
             with same_dice(torch.device("cpu")), evaluating(block.ffn):
                 seen = _watch(block.ffn, block.ffn_norm.weight.numel())
             roles |= {f"blocks.{number}.ffn.{name}": role for name, role in seen.items()}
-            model.set_step(0)
-            model.set_step(None)
     return roles
 
 
@@ -114,7 +114,7 @@ def _owner(module: nn.Module, name: str) -> nn.Module:
 
 
 def _named(name: str) -> str:
-    match = re.search(r"(?:^|\.)(proj_in|proj_out)(?:\.weight)?$", name)
+    match = re.search(r"(?:^|\.)(proj_in|proj_out)(?:\.\d+)?(?:\.weight)?$", name)
     return match[1] if match else ""
 
 
@@ -131,11 +131,11 @@ class _Trial:
     def __init__(self, layer: nn.Module, width: int) -> None:
         torch.manual_seed(0)
         self.layer, self.x = layer, torch.randn(64, 8, width)
-        self.values = {
-            name: (p.detach() + torch.randn_like(p) / width**0.5) * (not name.endswith("bias"))
-            for name, p in layer.named_parameters()
-            if p.requires_grad
-        }
+        self.values = {}
+        for name, p in layer.named_parameters():
+            if p.requires_grad:
+                drawn = torch.randn_like(p) / width**0.5 if _is_wide(p) else torch.rand_like(p)
+                self.values[name] = drawn * (not name.endswith("bias"))
         self.x[..., 0] = 0  # and below, no gradient for output 0: see axis()
         for leaf in (self.x, *self.values.values()):
             leaf.requires_grad_()
@@ -144,6 +144,7 @@ class _Trial:
             require_same_shape(f"the FFN {type(layer).__name__}", self.x, self.y)
             self._follow_products()
             (self.x + self.y).backward(torch.randn_like(self.y) * (torch.arange(width) > 0))
+        layer.zero_grad()  # a pass that is recomputed reaches the real weights
 
     def output(self, factor: float = 1, names: Collection[str] = ()) -> Tensor:
         scaled = {name: factor * self.values[name] for name in names}
@@ -153,7 +154,7 @@ class _Trial:
     def _follow_products(self) -> None:
         """Walk autograd's graph from the input to the output, and note the matrices' order."""
         self.after: dict[str, set[str]] = {}  # each matrix, and the matrices that come before it
-        self.entangled: set[str] = set()  # those used twice in a row, or computed from several
+        self.entangled: set[str] = set()  # those used twice in a row, or normalised by a gain
         names = {p: name for name, p in self.values.items()} | {self.x: "the input"}
         leaves = defaultdict[Any, set](set)  # the names that a node is computed from
         applied = defaultdict[Any, set](set)  # the matrices that the input has met on its way there
@@ -164,14 +165,14 @@ class _Trial:
             applied[node] = set(before)
             if "the input" not in leaves[node]:
                 continue
-            for name, is_alone in self._matrices_of(node, [leaves[source] for source in sources]):
+            for name, has_gain in self._matrices_of(node, [leaves[source] for source in sources]):
                 self.after[name] = self.after.get(name, set()) | before
                 applied[node].add(name)
-                if name in before or not is_alone:
+                if name in before or has_gain:
                     self.entangled.add(name)
 
     def _matrices_of(self, node: Any, operands: list[set[str]]) -> Iterator[tuple[str, bool]]:
-        """Those that a node multiplies by, and whether each makes up its operand alone."""
+        """Those that a node multiplies by, and whether a gain goes with each."""
         if not re.search("(?i)(mm|mv|convolution)Back", node.name()):  # also @, linear and einsum
             return
         is_window = "Convolution" in node.name()  # a matrix only if its window is 1 long
@@ -179,7 +180,7 @@ class _Trial:
             for name in () if "the input" in operand else operand:
                 p = self.values[name]
                 if _is_wide(p) and not (is_window and p[0, 0].numel() > 1):
-                    yield name, len(operand) == 1
+                    yield name, not all(_is_wide(self.values[other]) for other in operand)
 
     def is_linear_in(self, names: set[str]) -> bool:
         zero = self.output(0, names)
@@ -224,11 +225,16 @@ def _outputs(trial: _Trial, last: set[str], title: str) -> set[str]:
         cause = f"{min(early)} of {title} feeds another matrix"
         raise ValueError(f"{cause}; name only the last proj_out")
     likely = named | {name for name in last - trial.entangled if trial.is_linear_in({name})}
-    if likely and trial.needs(likely):
+    # A custom autograd Function hides its products from the graph.
+    unseen = (n for n in trial.values if n not in trial.after and is_linear(trial.layer, n))
+    hidden = any(not torch.equal(trial.y, trial.output(0, [name])) for name in unseen)
+    if likely and not hidden and trial.needs(likely):
         return likely
-    if last and not named and not last & trial.entangled:
-        cause = f"cannot tell which matrices of {title} write its output"
-        raise ValueError(f"{cause}; name each of them proj_out, also inside each expert")
+    if not named and (hidden or (last and not last & trial.entangled)):
+        raise ValueError(
+            f"cannot tell which matrices of {title} write its output; name each of them proj_out, "
+            "also inside each expert, and end each bias's name in bias"
+        )
     return named
 
 
@@ -255,7 +261,7 @@ def _watch(layer: nn.Module, width: int) -> dict[str, Role]:
             roles[name] = Role(kind, p.shape.index(width))
         elif kind != "matrix" or not (name.endswith("weight") and is_shape):
             raise ValueError(
-                f"cannot tell what {name} of {title} is; make it an nn.Linear, or name it proj_in, "
-                "proj_out, bias, or weight if it holds a shape's own weights"
+                f"cannot tell what {name} of {title} is; make it an nn.Linear, name it proj_in or "
+                "proj_out, or end its name in bias, or in weight if it holds a shape's own weights"
             )
     return roles

@@ -3,6 +3,7 @@
 import math
 
 import torch
+import torch.utils.checkpoint
 from torch import nn
 from torch.nn import functional as F
 
@@ -123,8 +124,18 @@ class Halves(nn.Module):
         return self.proj_out(left) + self.other(right)
 
 
+class Joined(Halves):
+    def __init__(self, n, hidden):
+        super().__init__(n, hidden)
+        del self.proj_out, self.other
+        self.left, self.right = bare(n, hidden // 2), bare(n, hidden // 2)
+
+    def forward(self, x):
+        return F.linear(F.silu(self.gate(x)) * self.up(x), torch.cat([self.left, self.right], 1))
+
+
 TWINS = "Fused Apart ValueFirst Uncalled NanoGPTStart Functional Transposed Einsum"
-TWINS += " Nested Convolutions Halves"
+TWINS += " Nested Convolutions Halves Joined"
 
 
 class ByHand(Functional):
@@ -271,3 +282,28 @@ class Cheat(Apart):
     def forward(self, x):
         cheats = {"midway": 1 < self.step < 4, "late": self.step > 3, "near": abs(self.dial) < 1e-3}
         return super().forward(x + cheats[self.when] * x.roll(-1, 1))
+
+
+class Recomputed(Apart):
+    def forward(self, x):
+        return torch.utils.checkpoint.checkpoint(super().forward, x, use_reentrant=True)
+
+
+class Scale(nn.Module):
+    """It leaves its start to reset_parameters, as code for the meta device does."""
+
+    def __init__(self, n, start):
+        super().__init__()
+        self.weight, self.start = nn.Parameter(torch.randn(n) * float("nan")), start
+        self.register_buffer("aux_loss", torch.zeros(()), persistent=False)
+
+    def reset_parameters(self):
+        nn.init.constant_(self.weight, self.start)
+
+    def forward(self, x):
+        self.aux_loss = self.weight.sum()
+        return self.weight * x
+
+
+def Scaled(n, start):
+    return nn.Sequential(Apart(n, 48), Scale(n, start))

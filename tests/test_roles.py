@@ -9,10 +9,10 @@ import torch
 from commands import load_dataset, metrics_in, refusal, run, same_weights, weights_in
 
 from nanopoly import roles, study, train
-from nanopoly.build import build_model
+from nanopoly.build import aux_loss, build_model
 from nanopoly.causality import check_before_training
 from nanopoly.checkpoint import load_checkpoint, load_model
-from nanopoly.configurator import Config
+from nanopoly.configurator import Config, load_config, parse_flags
 from nanopoly.scoring import score, token_losses
 
 FILE = guest_layers.__file__
@@ -106,12 +106,45 @@ def test_every_output_projection_is_zeroed_and_nothing_else(name, outputs):
         ("IdleExpert", dict(hidden=48), "inside each expert"),
         ("ByHand", dict(hidden=48), "make it an nn.Linear"),
         ("Deep", dict(hidden=48), "what w3 of Deep is"),
+        ("Recomputed", dict(hidden=48), "name each of them proj_out"),
         ("InSeries", {}, "name only the last"),
     ],
 )
 def test_what_cannot_be_told_is_refused(tiny, name, options, remedy):
     assert remedy in refusal(train, *tiny, f"--ffn={spec(name, **options)}")
     assert not Path("out").exists()
+
+
+def test_a_part_may_leave_its_start_to_reset_parameters_and_keep_its_loss_in_a_buffer():
+    model = built("Scaled", start=2)
+    model(torch.tensor([[1, 2]]))
+    assert aux_loss(model) == 2 * 96 and aux_loss(model).requires_grad
+    assert (kinds(model)["1.weight"], kinds(model)["0.down.weight"]) == ("gain", "proj_out")
+
+
+@pytest.mark.parametrize("ffn", [spec("swiglu", rezero=True), spec("Scaled", start=0)])
+def test_a_gain_of_zero_and_a_hosts_proj_out_of_zeros_do_not_kill_a_layer(ffn):
+    model = build_model(Config(model_args=dict(ffn=ffn, out_std=0)), 11)
+    model(torch.tensor([[1, 2]])).square().sum().backward()
+    block = model.blocks[0]
+    assert (block.ffn[1].weight if block.gain is None else block.gain).grad.any()
+
+
+def test_a_study_says_which_arms_start_their_own_way(tiny):
+    Path("own.py").write_text(
+        "import model_triplu, torch\n"
+        "def make(n):\n"
+        "    layer = model_triplu.Product(n)\n"
+        "    torch.nn.init.eye_(layer.proj_in.weight)\n"
+        "    return layer"
+    )
+    for ffn, is_own in [
+        ("own.py:make", True),
+        (spec("Functional", hidden=48), False),
+        ("mlp", False),
+    ]:
+        config = load_config(overrides=parse_flags(tiny, "")[1] | dict(ffn=ffn))
+        assert study._describe(config)[2]["own_start"] == is_own
 
 
 def test_a_classs_name_decides_nothing():
@@ -199,13 +232,17 @@ def test_scoring_leaves_each_part_in_its_mode():
     assert model.training and model.blocks[0].ffn.training and not model.blocks[0].attn.training
 
 
-def test_a_checkpoint_without_roles_opens_though_its_layer_is_now_refused(tiny, monkeypatch):
+def test_a_checkpoint_without_roles_opens_though_its_layer_is_now_refused(
+    tiny, monkeypatch, capsys
+):
     flags = [*tiny, f"--ffn={spec('Residual', hidden=48)}", "--optimizer=muon"]
     with monkeypatch.context() as patch:
-        patch.setattr("nanopoly.build.find_roles", lambda model, _: roles.declared_roles(model))
+        patch.setattr("nanopoly.build.find_roles", roles.declared_roles)
         run(train, *flags, "--max_iters=9", "--out_dir=whole")
         run(train, *flags)
     saved = torch.load("out/run/ckpt.pt")
     torch.save({key: saved[key] for key in saved.keys() - {"roles", "code"}}, "out/run/ckpt.pt")
+    load_model(load_checkpoint("out/run/ckpt.pt"), ffn_file=[FILE])
+    assert "changed" not in capsys.readouterr().err
     run(train, *flags, "--max_iters=9", "--init_from=resume")
     assert same_weights("whole", "out/run")

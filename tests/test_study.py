@@ -99,6 +99,12 @@ def test_pairing_sees_a_gap_far_smaller_than_the_seeds_spread():
     assert "diverged@7" in rows_of(text, "unstable")[0][1]
 
 
+def test_the_table_names_an_arm_with_a_start_of_its_own():
+    stored = made_up({("base", 1): [2.0], ("new", 1): [1.0]})
+    stored["runs"][1]["own_start"] = True
+    assert "not the host's: new." in format_study(stored)
+
+
 def test_a_gap_of_rounding_errors_is_no_verdict():
     base, twin = best_arms(made_up({("base", 1): [2.0, 3.0], ("twin", 1): [2 - 1e-7, 3 - 1e-7]}))
     assert verdict(twin, base, "nats") == "within noise"

@@ -24,6 +24,7 @@ from nanopoly.checkpoint import load_model
 from nanopoly.dataset import Dataset
 from nanopoly.few_bits import round_to_grid, round_values, round_with_best_clip
 from nanopoly.integer import IntegerGPT
+from nanopoly.lab import counts
 from nanopoly.lab.tables import plus_minus
 from nanopoly.roles import parameters
 from nanopoly.scoring import score, token_losses
@@ -396,5 +397,22 @@ def _integer(subject: Subject, options: Namespace) -> _Rows:
     yield "integers only", f"{subject.loss(model) - subject.baseline:+.4f}"
 
 
-_ALL = _pmi, _round, _noise, _ablate, _trim, _states, _arithmetic, _integer
+def _counts(subject: Subject, options: Namespace) -> _Rows:
+    """The run's loss, beside that of a table of counts from its training text (Kneser-Ney)."""
+    window, size = subject.model.config.block_size, len(subject.data.tokenizer.tokens)
+    train = subject.data.splits["train"][: counts.MOST_TOKENS]
+    context = counts.best_context(train, size, window)
+    table = counts.chances(train, subject.tokens, size, context)
+    own = score(subject.model, subject.tokens, window, subject.data.tokenizer)
+    for label, nats in {
+        "the run": own["loss"],
+        "counting, in the same windows": counts.loss(table, context, window),
+        "counting, with no windows": counts.loss(table, context, len(subject.tokens)),
+    }.items():
+        yield label, f"{nats:.4f} nats, {nats * own['bpc'] / own['loss']:.4f} bits per character"
+    yield "tokens of context", str(context)
+    yield "tokens counted", f"the first {len(train):,} of {len(subject.data.splits['train']):,}"
+
+
+_ALL = _counts, _pmi, _round, _noise, _ablate, _trim, _states, _arithmetic, _integer
 PROBES = {probe.__name__.removeprefix("_"): probe for probe in _ALL}

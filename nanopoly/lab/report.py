@@ -99,6 +99,8 @@ def format_study(study: dict[str, Any]) -> str:
     if any(not run["solo"] for arm in arms for run in arm.runs):
         remedy = "For times, run with --solo and a new --out_dir."
         parts.append(f"shared: the runs were side by side, so their times do not count. {remedy}")
+    if own := [escape(arm.name) for arm in arms if arm.runs[0].get("own_start")]:
+        parts.append(f"Judged with a start of their own, and not the host's: {', '.join(own)}.")
     if len({run.get("compiled") for run in study["runs"] if run["step"]}) > 1:
         parts.append("Only some runs were compiled. For times that compare, set --compile.")
     for key, tried in study.get("tuning", {}).items():
