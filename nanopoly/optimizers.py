@@ -26,12 +26,12 @@ def build_optimizers(model: nn.Module, config: Config) -> list[torch.optim.Optim
 def describe_layers(model: Any, optimizers: list[torch.optim.Optimizer]) -> str:
     """How the FFNs' parameters are treated, as the optimizers themselves have it."""
     names, rows = {p: name for name, p in model.named_parameters() if ".ffn." in name}, set()
-    for optimizer in optimizers:
-        for group in optimizer.param_groups:
-            for name in filter(None, map(names.get, group["params"])):
-                role, short = model.roles[name], re.sub(r"\.\d+\.", ".*.", name).partition(".*.")[2]
-                treatment = f"{type(optimizer).__name__:6} decay {group['weight_decay']:<5g}"
-                rows.add(f"  {short:32} {role.kind:9} {treatment} start: {role.start}")
+    for optimizer, group in ((each, group) for each in optimizers for group in each.param_groups):
+        treatment = f"{type(optimizer).__name__:6} decay {group['weight_decay']:<5g}"
+        for name in filter(None, map(names.get, group["params"])):
+            short = re.sub(r"\d+(?=\.\w+\.)", "*", name.split(".", 2)[2])  # one row for all experts
+            role = model.roles[name]
+            rows.add(f"  {short:32} {role.kind:9} {treatment} start: {role.start}")
     return "\n".join(sorted(rows))
 
 

@@ -119,6 +119,12 @@ class Study:
         return Score(arm, by_seed)
 
 
+def counting(folder: Path) -> float:
+    """The nats of a table of counts, in the models' own windows, from `probe.py counts`."""
+    (column,) = load_json(folder / "counts.json")["columns"].values()
+    return float(column["counting, in the same windows"].split()[0])
+
+
 def step_cost(arm: str) -> float:
     """A pyramid arm's compiled step over the transformer's, as bench.py measured it."""
     return load_json(RESULTS / "pyramid/step_costs.json")["costs"][arm]

@@ -11,6 +11,7 @@ from nanopoly.lab.plots import COLOURS, tidy
 from nanopoly.lab.report import Arm, best_arms, verdict
 from nanopoly.lab.tables import format_table
 from paired import mean_and_margin
+from scripts.evidence import RESULTS, counting
 
 _STAGES = {
     "league": "Equal steps",
@@ -98,7 +99,8 @@ class League:
                     gap, margin = mean_and_margin(gaps, arm.comparisons)
                     axes.errorbar(gap, row, xerr=margin, marker="o", ms=5, color=colour)
             axes.axvline(0, color="0.3", linewidth=0.8, zorder=1)
-            axes.set_title(title, fontsize=11)
+            gap = counting(RESULTS / "league") - _loss(arms["swiglu"])
+            axes.set_title(f"{title}\n← a table of counts: {gap:+.2f}", fontsize=11)
             tidy(axes, "", "")
         panels[0].set_yticks(range(len(self.ranked)), [_name(arm.name) for arm in self.ranked])
         panels[0].invert_yaxis()

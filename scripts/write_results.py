@@ -15,7 +15,7 @@ from nanopoly.lab.plots import COLOURS, plot_study, tidy
 from nanopoly.lab.report import best_arms
 from nanopoly.lab.tables import format_table
 from scripts.claims import Claim, load_claims
-from scripts.evidence import HOLDS, NOT_RUN, RESULTS, VERDICTS, NotRun, Study
+from scripts.evidence import HOLDS, NOT_RUN, RESULTS, VERDICTS, NotRun, Study, counting
 from scripts.standings import League
 
 PAGE = RESULTS / "README.md"
@@ -57,7 +57,7 @@ def _race(race: Study) -> str:
         }
         for arm, ffn in _RACERS.items()
     ]
-    return format_table(rows)
+    return format_table([*rows, {"Arm": "counting", "Nats": f"{counting(race.folder):.3f}"}])
 
 
 def _rates(study: Study) -> Figure:

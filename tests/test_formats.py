@@ -1,12 +1,14 @@
-"""Stored files must open in every release. Never make tests/format1 or 2 again: add to them."""
+"""Stored files must open in every release. Add to tests/format*, and never make them again."""
 
 import shutil
+from dataclasses import replace
 
 import pytest
 from commands import ROOT, load_dataset, metrics_in
 from nanopoly.train import train
 
-from nanopoly.checkpoint import load_checkpoint, load_model
+from nanopoly import guests
+from nanopoly.checkpoint import config_of, load_checkpoint, load_model
 from nanopoly.configurator import Config
 from nanopoly.files import load_json
 from nanopoly.lab.report import format_study
@@ -45,6 +47,21 @@ def test_a_run_of_format_2_resumes_to_where_it_would_have_gone(tmp_path):
     unbroken = metrics_in(SECOND / "one_bit")[-1]  # of the same run, with max_iters=12
     for key in ("train_loss", "val_loss"):
         assert metrics_in(tmp_path)[-1][key] == pytest.approx(unbroken[key], abs=1e-3)
+
+
+def test_a_guest_of_format_3_scores_as_it_did_and_resumes(tmp_path):
+    folder, layers = ROOT / "tests/format3", str(ROOT / "tests/guest_layers.py")
+    data, saved = load_dataset(STORED / "data"), load_checkpoint(folder / "ckpt.pt")
+    model, tokenizer = load_model(saved, ffn_file=[layers])
+    loss = load_json(folder / "result.json")["best"]["val_loss"]
+    assert score(model, data.splits["val"], 8, tokenizer)["loss"] == pytest.approx(loss, abs=1e-3)
+
+    shutil.copy(folder / "ckpt.pt", tmp_path)
+    config = config_of(guests.vouched_for(saved, layers))
+    here = dict(dataset=str(data.folder), out_dir=str(tmp_path), ffn_file=layers)
+    train(replace(config, **here, init_from="resume", max_iters=12))
+    unbroken = metrics_in(folder)[-1]  # of the same run, with max_iters=12
+    assert metrics_in(tmp_path)[-1]["val_loss"] == pytest.approx(unbroken["val_loss"], abs=1e-3)
 
 
 def test_a_stored_dataset_encodes_as_it_did():
