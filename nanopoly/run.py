@@ -324,7 +324,7 @@ class Run:
             config=full_config(self.config, self.model),
             tokenizer=self.data.tokenizer.to_dict(),
             data=dict(folder=str(self.data.folder.resolve()), fingerprint=self.data.fingerprint),
-            model_hash=self.code[f"model_{self.config.model}.py"],
+            model_hash=self.code.get(f"model_{self.config.model}.py"),
             code=self.code,
             roles={name: vars(role) for name, role in self.model.roles.items()},
             ffn_hashes=self.ffn_hashes,
