@@ -331,19 +331,18 @@ def test_the_recipe_for_a_pretrained_model(model, kind):
     tokens = transformers.AutoTokenizer.from_pretrained(name)(words, return_tensors="pt").input_ids
     windows = tokens[0].unfold(0, 64, 64)
     ids, other_ids = windows[torch.randperm(len(windows))[:64]].chunk(2)
-    seen = []
-    hooks = [m.register_forward_hook(lambda _, x, y: seen.append((*x, y))) for m in mlps(network)]
-    network.transformer(other_ids)
-    for hook in hooks:
-        hook.remove()
-
+    replaced, seen = mlps(network), []
     text = recipe(3).replace("model_shapes", f"model_{model}")
     if kind == "triplu":
         text = re.sub(r"FFNS\[.*\)", 'FFNS["triplu"](width)', text)
     exec(text, dict(model=network, ids=ids))
-    for layer, (x, y) in zip(mlps(network), seen, strict=True):
+
+    for layer in mlps(network):
         assert type(layer).__module__.endswith(f"model_{model}")
-        assert size(layer(x)) / size(y) == pytest.approx(1, abs=0.1)
+        layer.register_forward_hook(lambda _, x, y: seen.append((*x, y)))
+    network.transformer(other_ids)
+    for theirs, (x, y) in zip(replaced, seen, strict=True):
+        assert size(y) / size(theirs(x)) == pytest.approx(1, abs=0.1)
 
 
 @pytest.mark.parametrize("file", [*map(model_file, MODELS)])
