@@ -142,12 +142,12 @@ class Local(Matrix):
         M = self.proj_in(tokens).unflatten(-1, (self.side, self.side))
         (y, x), (dx, dy) = _grid(M), self.states(M)
         if self.move == "arms":
-            rows, columns = _read(M, y + dy, x), _read(M, y, x + dx)
+            rows, columns = map(_tokens_last, (_read(M, y + dy, x), _read(M, y, x + dx)))
         else:
-            rows = columns = _read(M, y + dy, x + dx)
+            rows = columns = _tokens_last(_read(M, y + dy, x + dx) if self.shifts else M)
         window = range(-self.reach, self.reach + 1)
-        out = reduce(torch.add, (rows.roll(-d, -1) * columns.roll(-d, -2) for d in window))
-        return self.proj_out(out.flatten(-2) * len(window) ** -0.5)
+        out = reduce(torch.add, (rows.roll(-d, 1) * columns.roll(-d, 0) for d in window))
+        return self.proj_out((out * len(window) ** -0.5).flatten(0, 1).T).view(tokens.shape)
 
 
 class Queens(Matrix):
@@ -778,7 +778,7 @@ def _square_terms(side: int, degree: int) -> Tensor:
 def _hex_with_tokens_last(layer: Hex, x: Tensor) -> Tensor:
     """With the tokens last in memory, each cell's product is a plain matrix multiply."""
     cells = len(layer.bias)
-    near = layer.neighbours(_Transpose.apply(x.reshape(-1, x.size(-1))).unflatten(0, (cells, -1)))
+    near = layer.neighbours(_tokens_last(x.unflatten(-1, (cells, -1))))
     h = layer.proj_in(near.flatten(0, 1).T).T.unflatten(0, (cells, -1))  # (cell, a and b, token)
     if layer.normalize:
         h = h * layer.loudness(h).to(h.dtype)[..., None]
@@ -788,7 +788,7 @@ def _hex_with_tokens_last(layer: Hex, x: Tensor) -> Tensor:
 
 
 def _merge_with_tokens_last(layer: _Bottleneck, x: Tensor) -> Tensor:
-    cells = _Transpose.apply(x.flatten(0, 1)).unflatten(0, (-1, layer.channels))
+    cells = _tokens_last(x.unflatten(-1, (-1, layer.channels)))
     merged = layer.merge(layer.triangles(cells).flatten(0, 1).T)  # (token, coarse features)
     return _Transpose.apply(merged.T).unflatten(0, x.shape[:2])
 
@@ -797,6 +797,12 @@ def _cell_reader(numbers: Tensor, cells: int) -> "_Gather":
     """_read_cells, for cells that lie along the first axis."""
     (inside,) = (numbers.flatten() < cells).nonzero().T
     return _Gather(*_gather_tables(numbers.flatten()[inside], inside, cells, numbers.numel()))
+
+
+def _tokens_last(x: Tensor) -> Tensor:
+    """(..., a, b) -> (a, b, token), stored so: one index then moves a whole vector of tokens."""
+    flat = x.reshape(-1, x.size(-2) * x.size(-1))
+    return (flat.T if _needs_formula(x) else _Transpose.apply(flat)).unflatten(0, x.shape[-2:])
 
 
 class _Transpose(torch.autograd.Function):
