@@ -845,10 +845,8 @@ class _Polynomial(nn.Module):
         weight = weight.flatten().to(tokens.dtype)
         with torch.autocast(h.device.type, enabled=False):
             if torch.compiler.is_compiling():
-                bands, use_bands = (_few_bands(n, tokens) for n in (self.lengths, self.use_lengths))
-                y = _Fused.apply(
-                    tokens, self.folded(weight), factors, bands, self.uses(h), use_bands
-                )
+                bands = [_few_bands(n, tokens) for n in (self.lengths, self.use_lengths)]
+                y = _Fused.apply(tokens, self.folded(weight), factors, self.uses(h), bands)
             elif len(tokens) == 1 and h.is_cpu and not torch.is_grad_enabled():
                 y = self.decode(tokens[0], weight)
             else:  # as many lines at a time as the cache holds, or as keep a GPU busy
@@ -939,22 +937,17 @@ class _Fused(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any,
-        h: Tensor,
-        folded: Tensor,
-        factors: Tensor,
-        bands: _Bands,
-        uses: Tensor,
-        use_bands: _Bands,
+        ctx: Any, h: Tensor, folded: Tensor, factors: Tensor, uses: Tensor, bands: list[_Bands]
     ) -> Tensor:
-        ctx.bands, ctx.use_bands, ctx.parts = bands, use_bands, 2 if folded.size(2) == 1 else 1
+        ctx.bands, ctx.use_bands = bands
+        ctx.parts = 2 if folded.size(2) == 1 else 1
         blocks = _to_blocks(h, ctx.parts)
         ctx.save_for_backward(blocks, folded, factors, uses)
         y = [
             [
                 _times(w[a:b, :n, None], part, factors[a:b, :n]).sum(2)
                 for w in folded.unbind(2)
-                for a, b, n in bands
+                for a, b, n in ctx.bands
             ]
             for part in blocks.chunk(ctx.parts, 2)
         ]
@@ -982,11 +975,9 @@ class _Fused(torch.autograd.Function):
 
         size = h.size(2) // ctx.parts
         parts = [slice(start, start + size) for start in range(0, h.size(2), size)]
-        return (
-            _from_blocks([[d_h(p, *band) for band in ctx.use_bands] for p in parts], len(grad)),
-            torch.cat([d_folded(*band) for band in ctx.bands]),
-            *[None] * 4,
-        )
+        d_blocks = [[d_h(part, *band) for band in ctx.use_bands] for part in parts]
+        d_weights = torch.cat([d_folded(*band) for band in ctx.bands])
+        return _from_blocks(d_blocks, len(grad)), d_weights, None, None, None
 
 
 def _to_blocks(x: Tensor, parts: int) -> Tensor:
@@ -1134,18 +1125,14 @@ class _Gather(nn.Module):
 class _AddRows(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, table: Tensor, inverse: Tensor) -> Tensor:
-        ctx.save_for_backward(inverse)
-        return _add_rows(x, table)
+        """The sum of x[index] over the rows of a table. The padding len(x) reads zeros."""
+        ctx.save_for_backward(inverse, table)
+        x = F.pad(x, (0, 0) * (x.dim() - 1) + (0, 1))
+        return reduce(torch.add, (x.index_select(0, index) for index in table))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return _add_rows(grad, *ctx.saved_tensors), None, None
-
-
-def _add_rows(x: Tensor, table: Tensor) -> Tensor:
-    """The sum of x[index] over the rows of a table. The padding len(x) reads zeros."""
-    x = F.pad(x, (0, 0) * (x.dim() - 1) + (0, 1))
-    return reduce(torch.add, (x.index_select(0, index) for index in table))
+        return _AddRows.apply(grad, *ctx.saved_tensors), None, None
 
 
 def _stored(x: Tensor) -> Tensor:

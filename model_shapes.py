@@ -238,8 +238,9 @@ class HexConv(nn.Module):
         if _needs_formula(h):
             y = self.formula(h)
         else:  # the same, fast: on the circle it is a cyclic convolution, which an FFT does
-            a, b = _wide(h).chunk(2, dim=-1)
-            y = _Convolve.apply(a, b, self.places_in(h), self.places_out(h), self.length).type_as(h)
+            a, b = _wide(h).reshape(-1, h.size(-1)).chunk(2, dim=1)
+            y = _Convolve.apply(a, b, self.places_in(h), self.places_out(h), self.length)
+            y = y.view(*h.shape[:-1], -1).type_as(h)
         if self.fan_in_power:
             y = y * self.collected(y).to(y.dtype) ** -self.fan_in_power
         if self.training and self.ring_dropout:
@@ -501,26 +502,41 @@ def _cells(spectrum: Tensor, places: Tensor, length: int) -> Tensor:
     return torch.fft.irfft(spectrum, length).gather(-1, places.expand(*spectrum.shape[:-1], -1))
 
 
+def _dot(x: Tensor, y: Tensor, places: Tensor, wanted: Tensor, length: int) -> Tensor:
+    """out[s] = sum over p of x[p] times the y that lies at wanted[s, p] on the circle, if any."""
+    cell_at = torch.full((length,), len(places)).scatter(0, places, torch.arange(len(places)))
+    index = _stored(cell_at[wanted % length])
+    parts = zip(*(_to_blocks(v, 2).chunk(2, 2) for v in (x, F.pad(y, (0, 1)))))
+    return _from_blocks([[(u[:, None] * _look_up(v, index)).sum(2)] for u, v in parts], len(x))
+
+
 class _Convolve(torch.autograd.Function):
     """Cyclic convolution of a and b, given at some places on a circle and read out at others.
 
     Its gradients are correlations. Written out they take real FFTs; autograd's take complex ones.
+    Compiled for a CPU, a small one is quicker as plain sums, taken as the fused sweep takes them.
     """
 
     @staticmethod
     def forward(ctx: Any, a: Tensor, b: Tensor, given: Tensor, read: Tensor, length: int) -> Tensor:
-        A, B = _spectrum(a, given, length), _spectrum(b, given, length)
-        ctx.save_for_backward(a, b, A, B, given, read)
-        ctx.length = length
-        return _cells(A * B, read, length)
+        small = len(given) * len(read) < 100 * length
+        ctx.length, ctx.by_sums = length, small and a.is_cpu and torch.compiler.is_compiling()
+        spectra = [] if ctx.by_sums else [_spectrum(x, given, length) for x in (a, b)]
+        ctx.save_for_backward(a, b, given, read, *spectra)
+        if ctx.by_sums:
+            return _dot(a, b, given, read[:, None] - given, length)
+        return _cells(_product(spectra), read, length)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None, None]:
-        a, b, A, B, given, read = ctx.saved_tensors
-        if torch.is_grad_enabled():  # for a second derivative, autograd must see how A and B arose
-            A, B = _spectrum(a, given, ctx.length), _spectrum(b, given, ctx.length)
+        a, b, given, read, *spectra = ctx.saved_tensors
+        if ctx.by_sums:
+            d_b, d_a = (_dot(x, grad, read, given[:, None] + given, ctx.length) for x in (a, b))
+            return d_a, d_b, None, None, None
+        if torch.is_grad_enabled():  # for a second derivative, autograd must see how they arose
+            spectra = [_spectrum(x, given, ctx.length) for x in (a, b)]
         G = _spectrum(grad, read, ctx.length)
-        d_a, d_b = (_cells(G * other.conj(), given, ctx.length) for other in (B, A))
+        d_b, d_a = (_cells(G * other.conj(), given, ctx.length) for other in spectra)
         return d_a, d_b, None, None, None
 
 
@@ -552,10 +568,8 @@ class _Polynomial(nn.Module):
         weight = weight.flatten().to(tokens.dtype)
         with torch.autocast(h.device.type, enabled=False):
             if torch.compiler.is_compiling():
-                bands, use_bands = (_few_bands(n, tokens) for n in (self.lengths, self.use_lengths))
-                y = _Fused.apply(
-                    tokens, self.folded(weight), factors, bands, self.uses(h), use_bands
-                )
+                bands = [_few_bands(n, tokens) for n in (self.lengths, self.use_lengths)]
+                y = _Fused.apply(tokens, self.folded(weight), factors, self.uses(h), bands)
             elif len(tokens) == 1 and h.is_cpu and not torch.is_grad_enabled():
                 y = self.decode(tokens[0], weight)
             else:  # as many lines at a time as the cache holds, or as keep a GPU busy
@@ -646,22 +660,17 @@ class _Fused(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any,
-        h: Tensor,
-        folded: Tensor,
-        factors: Tensor,
-        bands: _Bands,
-        uses: Tensor,
-        use_bands: _Bands,
+        ctx: Any, h: Tensor, folded: Tensor, factors: Tensor, uses: Tensor, bands: list[_Bands]
     ) -> Tensor:
-        ctx.bands, ctx.use_bands, ctx.parts = bands, use_bands, 2 if folded.size(2) == 1 else 1
+        ctx.bands, ctx.use_bands = bands
+        ctx.parts = 2 if folded.size(2) == 1 else 1
         blocks = _to_blocks(h, ctx.parts)
         ctx.save_for_backward(blocks, folded, factors, uses)
         y = [
             [
                 _times(w[a:b, :n, None], part, factors[a:b, :n]).sum(2)
                 for w in folded.unbind(2)
-                for a, b, n in bands
+                for a, b, n in ctx.bands
             ]
             for part in blocks.chunk(ctx.parts, 2)
         ]
@@ -689,11 +698,9 @@ class _Fused(torch.autograd.Function):
 
         size = h.size(2) // ctx.parts
         parts = [slice(start, start + size) for start in range(0, h.size(2), size)]
-        return (
-            _from_blocks([[d_h(p, *band) for band in ctx.use_bands] for p in parts], len(grad)),
-            torch.cat([d_folded(*band) for band in ctx.bands]),
-            *[None] * 4,
-        )
+        d_blocks = [[d_h(part, *band) for band in ctx.use_bands] for part in parts]
+        d_weights = torch.cat([d_folded(*band) for band in ctx.bands])
+        return _from_blocks(d_blocks, len(grad)), d_weights, None, None, None
 
 
 def _to_blocks(x: Tensor, parts: int) -> Tensor:
@@ -841,18 +848,14 @@ class _Gather(nn.Module):
 class _AddRows(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, table: Tensor, inverse: Tensor) -> Tensor:
-        ctx.save_for_backward(inverse)
-        return _add_rows(x, table)
+        """The sum of x[index] over the rows of a table. The padding len(x) reads zeros."""
+        ctx.save_for_backward(inverse, table)
+        x = F.pad(x, (0, 0) * (x.dim() - 1) + (0, 1))
+        return reduce(torch.add, (x.index_select(0, index) for index in table))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return _add_rows(grad, *ctx.saved_tensors), None, None
-
-
-def _add_rows(x: Tensor, table: Tensor) -> Tensor:
-    """The sum of x[index] over the rows of a table. The padding len(x) reads zeros."""
-    x = F.pad(x, (0, 0) * (x.dim() - 1) + (0, 1))
-    return reduce(torch.add, (x.index_select(0, index) for index in table))
+        return _AddRows.apply(grad, *ctx.saved_tensors), None, None
 
 
 def _stored(x: Tensor) -> Tensor:

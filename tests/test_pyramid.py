@@ -295,7 +295,11 @@ def test_one_graph_serves_every_step():
 @pytest.mark.slow
 def test_inductor_matches_loops():
     square = FFNS["square"](6, side=9).double()
-    cases = [(square, lambda h: loops.square(h, square.weight))]
+    local = FFNS["local"](6, side=5, reach=2).double()
+    cases = [
+        (square, lambda h: loops.square(h, square.weight)),
+        (local, lambda h: loops.local(h, 0, 0, "result", 2)),
+    ]
     loops.assert_compiled_matches(cases, "inductor", count=70)
 
 

@@ -80,7 +80,7 @@ def test_tokens_too_many_for_one_chunk():
 @pytest.mark.slow
 def test_inductor_matches_loops():
     # Lines this long become loops, as at full size. Shorter ones are unrolled, and compile slowly.
-    cases = [case("triangle", side=16), case("tetrahedron", side=9), case("hexconv", radius=1)]
+    cases = [case("triangle", side=16), case("tetrahedron", side=9), case("hexconv", radius=2)]
     loops.assert_compiled_matches(cases, "inductor", count=37)
 
 
@@ -95,6 +95,25 @@ def test_traced_graphs_match_loops():
         len(_few_bands(cases[0][0].sweep.lengths, torch.ones(1))) > 1
     )  # large enough to be cut into bands
     loops.assert_compiled_matches(cases, "aot_eager", count=65)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "radius, wrap, trim, ffts",
+    [(1, False, 0, 0), (3, False, 2, 0), (2, True, 0, 0), (6, True, 0, 3)],
+)
+def test_compiled_hexconv_takes_sums_when_small_and_ffts_when_large(radius, wrap, trim, ffts):
+    layer, x = case("hexconv", radius=radius, wrap=wrap)[0], tokens(3, 11)
+    compiled = torch.compile(
+        layer.trim(trim) if trim else layer, backend="aot_eager", fullgraph=True
+    )
+    torch.compiler.reset()
+    with loops.formulas_only(layer):
+        expected = layer(x)
+    loops.assert_same(compiled(x), expected, [x, *layer.parameters()])
+    with torch.profiler.profile() as profile:
+        compiled(x)
+    assert sum(event.name.startswith("aten::_fft") for event in profile.events()) == ffts
 
 
 @pytest.mark.slow
