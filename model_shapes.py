@@ -519,7 +519,7 @@ class _Convolve(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, a: Tensor, b: Tensor, given: Tensor, read: Tensor, length: int) -> Tensor:
-        small = len(given) * len(read) < 100 * length
+        small = len(given) * len(read) < 80 * length
         ctx.length, ctx.by_sums = length, small and a.is_cpu and torch.compiler.is_compiling()
         spectra = [] if ctx.by_sums else [_spectrum(x, given, length) for x in (a, b)]
         ctx.save_for_backward(a, b, given, read, *spectra)
