@@ -40,9 +40,12 @@ class Machine:
         """The network as it is trained: compiled if it can be, and shared among the processes."""
         forward: Any = network
         if self.by_block and not self.why_uncompiled:
-            for name, block in network.named_modules():
-                if re.fullmatch(r"(model\.)?(blocks|bottlenecks)\.\d+", name):
-                    block.compile(dynamic=False)
+            parts = r"(blocks|bottlenecks)\.\d+"
+            if self.device.type == "cpu":  # a kernel takes a second to build; the rest gain little
+                parts = r"blocks\.\d+\.ffn"
+            for name, part in network.named_modules():
+                if re.fullmatch(parts, name.removeprefix("model.")):
+                    part.compile(dynamic=False)
         elif not self.why_uncompiled:
             forward = torch.compile(network, dynamic=False)
         return DistributedDataParallel(forward) if dist.is_initialized() else forward
