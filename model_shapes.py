@@ -506,7 +506,7 @@ def _dot(x: Tensor, y: Tensor, places: Tensor, wanted: Tensor, length: int) -> T
     """out[s] = sum over p of x[p] times the y that lies at wanted[s, p] on the circle, if any."""
     cell_at = torch.full((length,), len(places)).scatter(0, places, torch.arange(len(places)))
     index = _stored(cell_at[wanted % length])
-    parts = zip(*(_to_blocks(v, 2).chunk(2, 2) for v in (x, F.pad(y, (0, 1)))))
+    parts = zip(_to_blocks(x, 2).chunk(2, 2), _to_blocks(F.pad(y, (0, 1)), 2).chunk(2, 2))
     return _from_blocks([[(u[:, None] * _look_up(v, index)).sum(2)] for u, v in parts], len(x))
 
 
@@ -530,8 +530,8 @@ class _Convolve(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None, None]:
         a, b, given, read, *spectra = ctx.saved_tensors
-        if ctx.by_sums:
-            d_b, d_a = (_dot(x, grad, read, given[:, None] + given, ctx.length) for x in (a, b))
+        if ctx.by_sums:  # a list, as torch 2.10 cannot trace _stored in a generator here
+            d_b, d_a = [_dot(x, grad, read, given[:, None] + given, ctx.length) for x in (a, b)]
             return d_a, d_b, None, None, None
         if torch.is_grad_enabled():  # for a second derivative, autograd must see how they arose
             spectra = [_spectrum(x, given, ctx.length) for x in (a, b)]
