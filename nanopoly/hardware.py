@@ -1,9 +1,7 @@
 """The machine under a run: its device, precision and compiler, its processes, and its signals."""
 
-import ctypes
 import importlib.util
 import os
-import platform
 import re
 import shutil
 import signal
@@ -40,11 +38,6 @@ class Machine:
 
     def speed_up(self, network: torch.nn.Module) -> Any:
         """The network as it is trained: compiled if it can be, and shared among the processes."""
-        if self.device.type == "cpu" and platform.libc_ver()[0] == "glibc":
-            # Or malloc returns a step's memory to the system, and the next step faults it in again.
-            trim_threshold, mmap_threshold = -1, -3  # from malloc.h
-            ctypes.CDLL(None).mallopt(trim_threshold, 2**30)
-            ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)  # the most that glibc allows
         forward: Any = network
         if self.by_block and not self.why_uncompiled:
             parts = r"(blocks|bottlenecks)\.\d+"
