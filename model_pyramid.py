@@ -455,10 +455,8 @@ def _numbers(cells: dict[tuple[int, int], int], groups: list[list[tuple[int, int
 
 def _read_cells(x: Tensor, numbers: Tensor, cells: int) -> Tensor:
     """(..., cells * channels) -> (..., group, the channels of its cells), with zeros outside."""
-    channels = x.size(-1) // cells
-    index = numbers.to(x.device)[..., None] * channels + torch.arange(channels, device=x.device)
-    picked = F.pad(x, (0, channels)).gather(-1, index.flatten().expand(*x.shape[:-1], -1))
-    return picked.unflatten(-1, index.flatten(1).shape)
+    x = F.pad(x.unflatten(-1, (cells, x.size(-1) // cells)), (0, 0, 0, 1))
+    return x[..., numbers.to(x.device), :].flatten(-2)
 
 
 class _CellLinear(nn.Linear):
@@ -666,9 +664,7 @@ class _Bottleneck(nn.Module):
         return F.linear(three, self.merge.weight).flatten(-2)
 
     def forward(self, x: Tensor) -> Tensor:
-        # Uncompiled on a CPU, moving the tokens last costs more than it saves.
-        plain = _needs_formula(x) or (x.is_cpu and not torch.compiler.is_compiling())
-        merged = self.formula(x) if plain else _merge_with_tokens_last(self, x)
+        merged = self.formula(x) if _needs_formula(x) else _merge_with_tokens_last(self, x)
         return self.norm(merged + self.bias.flatten())
 
     def reset_parameters(self) -> None:

@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import model_shapes
-from model_pyramid import FFNS, GPT, GPTConfig, _merge_with_tokens_last
+from model_pyramid import FFNS, GPT, GPTConfig
 from nanopoly import configurator
 from nanopoly.roles import Role
 from study import multiplications_per_token
@@ -216,7 +216,9 @@ def test_bottleneck_matches_loops(block, fine, coarse, read):
             merged[r + 2 * c, -c] = torch.cat(three, -1) @ layer.merge.weight.T
     out = [merged[cell] + bias for cell, bias in zip(loops.hexagon(coarse), layer.bias)]
     loops.assert_same(layer(x), layer.norm(torch.cat(out, -1)), [x, *layer.parameters()])
-    loops.assert_same(_merge_with_tokens_last(layer, x), layer.formula(x), [x, layer.merge.weight])
+    with loops.formulas_only(layer):
+        plain = layer(x)
+    loops.assert_same(plain, layer(x), [x, *layer.parameters()])
     (gradient,) = torch.autograd.grad(layer(x)[..., 0].sum(), x)
     assert gradient[0, 0].view(len(cells), -1).any(1).sum() == read
 
