@@ -256,11 +256,6 @@ def _describe(data: Dataset, meta: dict[str, Any]) -> str:
             lines[-1] += f", {sum((ids == end).sum() for ids in blocks):,} documents"
     for name, share in meta["overlap"].items():
         lines.append(f"  {share:.1%} of the {name} text is in training, word for word")
-    table = data.pmi()
-    unseen = (table.bins(data.splits["val"][:_CHUNK]) < 0).mean()
-    edges = ", ".join(f"{edge:.2f}" for edge in table.edges)
-    lines.append(f"  PMI: {len(table.pairs):,} training pairs, bin edges at {edges} bits")
-    lines.append(f"  {unseen:.2%} of validation pairs are unseen in training")
     return "\n".join(lines)
 
 

@@ -10,4 +10,4 @@ if not (TOP / "train.py").exists():
     __path__.append(str(TOP))
 
 if TYPE_CHECKING:  # mypy and editors do not follow __path__
-    import bench, math_hex, math_shapes, model_pyramid, paired, prepare, train  # noqa: E401, F401, I001
+    import bench, math_hex, math_shapes, paired, prepare, train  # noqa: E401, F401, I001

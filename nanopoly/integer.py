@@ -18,7 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nanopoly import model_pyramid
+from nanopoly.configurator import model_file
 
 _ONE, _LIMIT = 2**12, 2**23  # of values
 _FINE = 2**24  # what stands for 1 in a multiplier
@@ -59,8 +59,8 @@ class IntegerGPT(nn.Module):
             x = _in_range(x + _linear(block.attn.proj, self.attend(qkv)))
             if block.ffn is not None:
                 h = self.read(block.ffn_norm, block.ffn.proj_in, x)
-                is_mlp = type(block.ffn) is model_pyramid.MLP
-                h = self.gelu(h) if is_mlp else _matrix_product(h, block.ffn.side)
+                side = getattr(block.ffn, "side", None)  # an MLP has none
+                h = _matrix_product(h, side) if side else self.gelu(h)
                 y = _linear(block.ffn.proj_out, h)
                 x = _in_range(x + (y if block.gain is None else _divide(block.gain * y, _ONE)))
         return self.read(gpt.norm, gpt.head, x)
@@ -163,10 +163,11 @@ def _make_whole(layer: Any, steps: int) -> None:
 
 
 def _check(model: Any) -> None:
+    file = model_file("pyramid")
     ffns = [block.ffn for block in model.blocks if block.ffn is not None]
-    others = [ffn for ffn in ffns if type(ffn) is not model_pyramid.MLP]
-    are_known = all(type(ffn) is model_pyramid.Matrix and not ffn.shifts for ffn in others)
-    if not (type(model) is model_pyramid.GPT and model.config.n_embd and are_known):
+    others = [ffn for ffn in ffns if type(ffn) is not file.MLP]
+    are_known = all(type(ffn) is file.Matrix and not ffn.shifts for ffn in others)
+    if not (type(model) is file.GPT and model.config.n_embd and are_known):
         raise ValueError("integers need model='pyramid' with n_embd, and plain matrix or mlp FFNs")
     widths = [part.in_features for part in model.modules() if isinstance(part, nn.Linear)]
     if max(model.config.block_size, *widths) > _MOST_TERMS:

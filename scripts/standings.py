@@ -99,13 +99,14 @@ class League:
                     gap, margin = mean_and_margin(gaps, arm.comparisons)
                     axes.errorbar(gap, row, xerr=margin, marker="o", ms=5, color=colour)
             axes.axvline(0, color="0.3", linewidth=0.8, zorder=1)
-            gap = counting(RESULTS / "league") - _loss(arms["swiglu"])
-            axes.set_title(f"{title}\n← a table of counts: {gap:+.2f}", fontsize=11)
+            axes.set_title(title, fontsize=11)
             tidy(axes, "", "")
         panels[0].set_yticks(range(len(self.ranked)), [_name(arm.name) for arm in self.ranked])
         panels[0].invert_yaxis()
+        gap = counting(RESULTS / "league") - _loss(self.stages["Equal steps"]["swiglu"])
         figure.supxlabel(
-            "Heldout loss minus SwiGLU's (nats). Blue is better, orange worse, grey within noise.",
+            "Heldout loss minus SwiGLU's (nats). Blue is better, orange worse, grey within noise.\n"
+            f"Off the scale to the left: an n-gram table of counts, at {gap:+.2f}.",
             size=10,
         )
         return figure

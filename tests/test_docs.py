@@ -42,7 +42,7 @@ def test_a_command_takes_the_words_that_the_manual_shows(name, words, tmp_path, 
         raise Accepted
 
     monkeypatch.chdir(tmp_path)
-    for folder in ("out/quickstart", "results"):
+    for folder in ("out/quickstart", "results", "docs/img"):
         Path(folder).mkdir(parents=True)
     Path("squashed.py").write_text("base = 'quickstart.py'")
     script = importlib.import_module(f"nanopoly.{name}".replace("math_shapes", "lab.math_cli"))

@@ -112,7 +112,7 @@ def test_a_bug_saves_the_last_finished_step_and_no_half_of_one(tiny, capsys, pla
     with pytest.raises(ValueError, match="too many values"):
         run(with_line("if step == 4: a, b = 1, 2, 3", place), *flags)
     assert load_checkpoint("out/run/ckpt.pt")["step"] == steps
-    assert f"at step {steps}" in capsys.readouterr().out
+    assert f" step {steps}" in capsys.readouterr().out.splitlines()[-1]
     assert not Path("out/run/result.json").exists()
     run(train, *flags, "--init_from=resume")
     run(train, *flags, "--out_dir=whole")

@@ -31,14 +31,17 @@ def test_imports_run_one_way():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("first", ["import model_triplu", "from nanopoly import model_triplu", ""])
+@pytest.mark.parametrize(
+    "first",
+    ["import model_pyramid", "from nanopoly import model_pyramid", "import sample, model_pyramid"],
+)
 def test_a_model_file_is_one_module_under_both_its_names(first):
     script = f"""{first}
 import sys, train, sample
-model = train.build_model(train.Config(), 11)
-import model_triplu
-from nanopoly.model_triplu import GPT
-assert type(model) is GPT is model_triplu.GPT
+model = train.build_model(train.Config(model="pyramid", model_args=dict(n_embd=8)), 11)
+import model_pyramid
+from nanopoly.model_pyramid import GPT
+assert type(model) is GPT is model_pyramid.GPT
 print("nanopoly.lab" in sys.modules)
 """
     assert python("-c", script) == "False\n"  # training and sampling need nothing of the lab

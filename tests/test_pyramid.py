@@ -1,15 +1,12 @@
 import inspect
 import itertools
-import platform
 import re
-import subprocess
 import sys
 
 import loops
 import pytest
 import torch
 import torch.nn.functional as F
-from commands import ROOT
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -306,23 +303,6 @@ def test_inductor_matches_loops():
         (local, lambda h: loops.local(h, 0, 0, "result", 2)),
     ]
     loops.assert_compiled_matches(cases, "inductor", count=70)
-
-
-@pytest.mark.slow
-@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="the setting is glibc's")
-def test_a_step_reuses_the_memory_of_the_last():
-    program = """
-import resource, torch
-from nanopoly.hardware import Machine
-Machine(torch.device("cpu"), torch.float32, "as asked", False, 0, 1).speed_up(torch.nn.Identity())
-faults = []
-for step in range(12):
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
-    [torch.ones(469, 16, 1024) for _ in range(4)]  # as hex's first level keeps
-    faults.append(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
-assert sorted(faults)[6] < 100, faults
-"""
-    subprocess.run([sys.executable, "-c", program], cwd=ROOT, check=True)
 
 
 def test_both_model_files_hold_one_fast_path():

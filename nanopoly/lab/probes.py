@@ -18,9 +18,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from nanopoly import model_pyramid, paired
+from nanopoly import paired
 from nanopoly.build import Model
 from nanopoly.checkpoint import load_model
+from nanopoly.configurator import model_file
 from nanopoly.dataset import Dataset
 from nanopoly.few_bits import round_to_grid, round_values, round_with_best_clip
 from nanopoly.integer import IntegerGPT
@@ -280,11 +281,11 @@ def _trim_hidden_state(subject: Subject, chosen: list[int] | None) -> _Rows:
     """Zero the outer ring of what leaves each level of a pyramid, against as many random cells."""
     if not hasattr(subject.model.config, "levels"):
         return
-    levels, n_layer = model_pyramid._levels(subject.model.config), len(subject.model.blocks)
+    levels, n_layer = model_file("pyramid")._levels(subject.model.config), len(subject.model.blocks)
     ends = {i * len(levels) // n_layer: i + 1 for i in range(n_layer)}  # each level's last block
     for (radius, channels), n in zip(levels, ends.values()):
         if radius and (not chosen or n in chosen):
-            cells = model_pyramid._hexagon(radius)
+            cells = model_file("pyramid")._hexagon(radius)
             rim = torch.tensor([max(abs(q), abs(r), abs(q + r)) == radius for q, r in cells])
             block = subject.model.blocks[n - 1]
             masks = [rim, *(rim[torch.randperm(len(rim))] for _ in range(_DRAWS))]
