@@ -15,7 +15,6 @@ from pathlib import Path
 from nanopoly import TOP
 
 COMMANDS = "prepare train sample evaluate quantize study probe bench math_shapes"
-LIBRARIES = "<frozen", *map(sysconfig.get_path, ["stdlib", "purelib", "platlib"])
 _OURS = re.compile(rf"({COMMANDS.replace(' ', '|')}|math_hex|model_\w+|scripts/\w+)\.py")
 
 
@@ -34,7 +33,7 @@ def is_refusal(error: BaseException) -> bool:
     if (frames[-1].line or "").startswith("raise ") and is_ours(frames[-1].filename):
         return isinstance(error, ValueError | OSError | FloatingPointError)
     files = (frame.filename for frame in reversed(frames))
-    last = next((file for file in files if is_ours(file) or not file.startswith(LIBRARIES)), "")
+    last = next((file for file in files if is_ours(file) or not is_library(file)), "")
     opens_files = is_ours(last) and not Path(last).name.startswith(("train", "model_"))
     return isinstance(error, OSError) and opens_files
 
@@ -44,6 +43,12 @@ def is_ours(file: str | Path) -> bool:
     if path.is_relative_to(Path(__file__).resolve().parent):
         return "config" not in path.relative_to(TOP).parts
     return path.is_relative_to(TOP) and bool(_OURS.fullmatch(path.relative_to(TOP).as_posix()))
+
+
+def is_library(path: str | Path) -> bool:
+    """Python's own, or what pip installed: into any environment that this one can see."""
+    is_installed = {"site-packages", "dist-packages"} & set(Path(path).parts)
+    return bool(is_installed) or str(path).startswith(("<frozen", sysconfig.get_path("stdlib")))
 
 
 def run_command(main: Callable[[list[str]], None]) -> None:

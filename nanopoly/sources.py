@@ -9,7 +9,7 @@ from functools import cache
 from pathlib import Path
 
 from nanopoly import TOP
-from nanopoly.errors import LIBRARIES
+from nanopoly.errors import is_library
 
 
 def hashes(files: Iterable[Path]) -> dict[str, str]:
@@ -56,13 +56,13 @@ def _root(top: str, home: Path) -> Path | None:
     """The folder in which Python finds this module or package, unless it is another's library."""
     if top == "nanopoly":
         return Path(__file__).parent.parent
-    if (home / f"{top}.py").exists() or any(home.glob(f"{top}/*.py")):
+    if not is_library(home) and ((home / f"{top}.py").exists() or any(home.glob(f"{top}/*.py"))):
         return home
     with suppress(ValueError):  # __main__ has no spec
-        if spec := importlib.util.find_spec(top):
+        if top != "torch" and (spec := importlib.util.find_spec(top)):  # it may be a source build
             place = Path(next(iter(spec.submodule_search_locations or []), spec.origin or ""))
-            is_library = str(place).startswith(LIBRARIES) and not home.is_relative_to(place)
-            if place.is_absolute() and not is_library:
+            is_theirs = is_library(place) or any(place.parent.glob("*.dist-info"))  # pip --target
+            if place.is_absolute() and (home.is_relative_to(place) or not is_theirs):
                 return place.parent
     return None
 

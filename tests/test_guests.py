@@ -131,6 +131,17 @@ def test_the_code_of_a_run_is_what_it_imports_however_deep_and_not_its_comments(
     assert sources.edited(before, code_of(config)) == ["deep/b.py"]
 
 
+@pytest.mark.parametrize("folder", ["shared/site-packages", "usr/dist-packages", "target"])
+def test_a_library_is_no_part_of_a_runs_code_wherever_it_was_installed(folder, monkeypatch):
+    Path(folder).mkdir(parents=True)
+    Path(folder, "a_library.py").write_text("X = 1")
+    if folder == "target":
+        Path(folder, "a_library-1.0.dist-info").mkdir()
+    monkeypatch.syspath_prepend(Path(folder).resolve())
+    Path("mine.py").write_text("import a_library")
+    assert list(sources.hashes([Path("mine.py")])) == ["mine.py"]
+
+
 def test_two_guests_each_get_their_own_neighbour():
     for folder, width in dict(a=3, b=5).items():
         Path(folder).mkdir()
