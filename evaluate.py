@@ -11,7 +11,6 @@ from pathlib import Path
 import numpy as np
 
 from nanopoly.checkpoint import load_checkpoint, load_model
-from nanopoly.dataset import read_with
 from nanopoly.errors import run_command, warn
 from nanopoly.hardware import choose_device
 from nanopoly.scoring import score
@@ -53,8 +52,7 @@ def main(argv: list[str]) -> None:
     check_text_field(paths, bool(args.text_field))
     # Later wins: the run's settings, those that its dataset was prepared with, then the flags.
     given = {flag: value for flag, value in vars(args).items() if value is not None}
-    prepared = read_with(saved["data"]["folder"]) or read_with(saved["config"]["dataset"])
-    how = vars(Reader()) | saved["config"] | prepared | given
+    how = vars(Reader()) | saved["config"] | saved.get("reading", {}) | given
     has_documents = tokenizer.end_of_text is not None
     reader = Reader(how["encoding"], how["text_field"], how["line_documents"], has_documents)
     tokens = _encode("".join(reader.splits({"input": paths})["input"]), tokenizer)

@@ -43,6 +43,7 @@ def train(config: Config) -> dict[str, Any]:
     # However the loop is left, its last finished step is saved. A `break` is an early stop.
     with open_run(start, data, model, optimizers, machine) as run:
         for step in range(run.step, config.max_iters):
+            # Seeded by the step, so that dropout is the same in a run that was resumed.
             torch.manual_seed(zlib.crc32(f"{config.seed} {step} {machine.rank}".encode()))
             model.set_step(step)  # for layers that change as training goes
             x, y = map(machine.take_rows, get_batch(data.splits["train"], step, config))

@@ -30,7 +30,7 @@ from nanopoly.build import Model, build_model
 from nanopoly.causality import check_before_training, refuse_reading_ahead
 from nanopoly.checkpoint import load_checkpoint, load_weights, save_checkpoint
 from nanopoly.configurator import Config
-from nanopoly.dataset import Dataset
+from nanopoly.dataset import Dataset, read_with
 from nanopoly.few_bits import with_few_bits
 from nanopoly.files import locked, save_json, set_aside, write_atomically
 from nanopoly.hardware import Machine
@@ -325,6 +325,7 @@ class Run:
             tokenizer=self.data.tokenizer.to_dict(),
             data=dict(folder=str(self.data.folder.resolve()), fingerprint=self.data.fingerprint),
             model_hash=self.code.get(f"model_{self.config.model}.py"),
+            reading=read_with(self.config.dataset),  # for evaluate.py
             code=self.code,
             roles={name: vars(role) for name, role in self.model.roles.items()},
             ffn_hashes=self.ffn_hashes,

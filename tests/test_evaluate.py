@@ -1,5 +1,6 @@
 import json
 import math
+import shutil
 
 import numpy as np
 import pytest
@@ -67,6 +68,7 @@ def test_text_is_read_as_the_run_did_unless_told_otherwise(scored, tiny, tmp_pat
         run(prepare, "--input", tmp_path / "a.jsonl", *flags[1:], "--out_dir", tmp_path / "d")
         flags = [f"--dataset={tmp_path / 'd'}", "--tokenizer=char"]
     run(train, *tiny, *flags, out := f"--out_dir={tmp_path / 'run'}")
+    shutil.rmtree(tmp_path / "d", ignore_errors=True)  # the checkpoint alone must know
     row, utf_16 = rows(body="the café", text="owl"), dict(name="b.jsonl", encoding="utf-16")
     assert scored(row, out, **utf_16)[0]["tokens scored"] == 8
     assert scored(row, out, "--text_field=text", **utf_16)[0]["tokens scored"] == 3
