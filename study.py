@@ -2,11 +2,12 @@
 
     python study.py config/quickstart.py
     python study.py config/shapes.py --arms=mlp,cube --seeds=1,2 --max_iters=500 --solo
+    python study.py config/league.py --enter=mine.py:MyLayer
 
 Run it again at any time: finished runs are kept and broken ones resume, as long as their settings,
 data and code are the same. It leaves study.md, study.png and study.json in --out_dir.
 
-Study keys (all but the last three can also be set in the config):
+Study keys (all but the last four can also be set in the config):
     --arms=A,B              which arms, baseline first (default: all)
     --seeds=1,2,3
     --tune="{'learning_rate': [1e-3, 2e-3, 4e-3], 'ffn.rescale': [0.5, 1, 2]}"
@@ -20,6 +21,7 @@ Study keys (all but the last three can also be set in the config):
     --jobs=N                runs side by side (default: one for each core, or each GPU)
     --solo                  one run at a time, so that the times count
     --commands              train nothing, and print a shell command for each run still to do
+    --enter=FILE.py:LAYER   train only this layer, and place it among the league's stored runs
 """
 
 import sys
@@ -40,9 +42,10 @@ from nanopoly.causality import check_before_training
 from nanopoly.configurator import STUDY_KEYS, Config, convert, load_config
 from nanopoly.dataset import Dataset
 from nanopoly.errors import run_command
+from nanopoly.lab import league
 from nanopoly.lab.jobs import Job, name_edits, print_commands, run_all
 from nanopoly.lab.plots import plot_study
-from nanopoly.lab.report import best_value, format_study, loss_key
+from nanopoly.lab.report import Run, best_value, format_study, loss_key
 from nanopoly.roles import MATRICES, is_linear, parameters
 from nanopoly.scoring import capped
 from nanopoly.start import Start, code_of, starting_point
@@ -61,10 +64,10 @@ def multiplications_per_token(model: nn.Module) -> int:
 class _Planner:
     """Makes a study's jobs. Each arm is built here, so a mistake shows before any training."""
 
-    def __init__(self, path: str, arms: list[str | None], flags: dict[str, Any]) -> None:
+    def __init__(self, path: str, arms: list[str | None], flags: dict, **more: Config) -> None:
         self.out_dir = Path(load_config(path, None, flags).out_dir)
         names = {Path(path).stem if arm is None else arm: arm for arm in arms}
-        self.configs = {name: load_config(path, arm, flags) for name, arm in names.items()}
+        self.configs = {name: load_config(path, arm, flags) for name, arm in names.items()} | more
         self.described: dict[str, tuple[Start, Dataset, dict[str, Any]]] = {}
         self.trials: dict[tuple[str, str], Job] = {}
         self.code: dict[str, str] = {}
@@ -228,6 +231,13 @@ def main(argv: list[str]) -> None:
     file["tune"] = {key: values for key, values in file.get("tune", {}).items() if key not in given}
     if "unit" in flags and flags["unit"] != file.get("unit", "nats"):
         file.pop("target_loss", None)  # it is in the file's unit
+    name, layer = Path(path).stem, ""
+    if "enter" in flags:
+        if flags.keys() & {"arms", "ffn"}:
+            raise ValueError("--enter sets one layer against SwiGLU, so leave out --arms and --ffn")
+        layer, ffn = league.entrant(flags.pop("enter"))
+        name += f"-{quote(layer, safe='')}"
+        flags = dict(out_dir=f"out/{name}", arms=league.BASELINE) | flags
     arms = _chosen_arms(flags.pop("arms", None), file.get("arms", {}))
     asked = {key: flags.pop(key, file.get(key)) for key in STUDY_KEYS}
     first = convert("seed", file.get("seed", 1), int)
@@ -247,6 +257,7 @@ def main(argv: list[str]) -> None:
     _check_tuning(tune, tuning_seed, seeds, rates)
     if flags.get("init_from") == "resume":  # a study always does
         del flags["init_from"]
+    entry = {league.ENTRY: load_config(path, None, flags | dict(ffn=ffn))} if layer else {}
 
     def run(jobs: list[Job]) -> None:
         name_edits(jobs)
@@ -258,9 +269,11 @@ def main(argv: list[str]) -> None:
             print(f"{len(to_do)} commands; once they have run, ask again", file=sys.stderr)
             sys.exit(0)
 
-    output, name = sys.stdout, Path(path).stem
+    output = sys.stdout
     with redirect_stdout(sys.stderr if only_print else output):
-        plan = _Planner(path, arms, flags)
+        plan = _Planner(path, arms, flags, **entry)
+        if entry:
+            league.check_weights(entry[league.ENTRY])
         if any(split not in data.splits for _, data, _ in plan.described.values()):
             raise ValueError("this dataset has no heldout text; see prepare.py --heldout")
         for key, values in tune.items():  # a mistake in a later key must show now
@@ -271,22 +284,39 @@ def main(argv: list[str]) -> None:
             unit, target = "bpb", None
         with files.locked(plan.out_dir, "study"):
             _claim(plan.out_dir, name)
+            runs = _stored_baseline(plan, run, seeds) if entry else []
             rules = tune, tuning_seed, unit, rates, seeds
             tuning, jobs = plan.complete(run, *rules)
             if only_print:
                 print("every run is done; for the table, leave out --commands")
                 return
-            if kept := _finished_arms(plan, path, flags, rules):
+            if not entry and (kept := _finished_arms(plan, path, flags, rules)):
                 # One chosen arm names no baseline, so the config's order stays.
                 everyone = [arm for arm in file["arms"] if arm in arms + kept]
                 plan = _Planner(path, everyone if len(arms) == 1 else arms + kept, flags)
                 tuning, jobs = plan.complete(_require_done, *rules)
-            comparisons = max(len(plan.configs) - 1, 1) if corrected else 1
+            comparisons = league.stored()["comparisons"] if entry else len(plan.configs) - 1
             study: dict[str, Any] = dict(name=name, command=argv, unit=unit, target_loss=target)
-            study |= dict(split=split, comparisons=comparisons)
+            study |= dict(split=split, comparisons=max(comparisons, 1) if corrected else 1)
             study |= dict(tuning=tuning, tuning_seed=tuning_seed) if tuning else {}
-            _report(study | dict(runs=[job.record() for job in jobs]), plan.out_dir)
+            _report(study | dict(runs=runs + [job.record() for job in jobs]), plan.out_dir, layer)
     _require_no_crash(jobs)
+
+
+def _stored_baseline(plan: _Planner, run: Callable, seeds: list[int]) -> list[Run]:
+    """The league's own runs of SwiGLU. They replace the plan's, if one of them repeats here."""
+    stored, arm = league.stored(), league.BASELINE
+    runs = {r["seed"]: r | dict(stored=True) for r in stored["runs"] if r["arm"] == arm}
+    if runs.keys() >= set(seeds):
+        config = plan.configs[arm]
+        for key, tried in stored["tuning"].items():
+            config = _with(config, key, best_value(tried[arm]))
+        run([check := plan.job(arm, config, seeds[0], "-check")])
+        _require_no_crash([check])
+        if league.agree(check.record(), runs[seeds[0]]):
+            del plan.configs[arm]
+            return [runs[seed] for seed in seeds]
+    return []
 
 
 def _finished_arms(plan: _Planner, path: str, flags: dict[str, Any], rules: Any) -> list[Any]:
@@ -332,13 +362,14 @@ def _check_tuning(tune: dict[str, Any], seed: int, seeds: list[int], rates: list
         raise ValueError("give learning_rates, or a learning_rate in tune, but not both")
 
 
-def _report(study: dict[str, Any], out_dir: Path) -> None:
+def _report(study: dict[str, Any], out_dir: Path, layer: str) -> None:
     if _runs_in_table(out_dir).keys() - {f"{r['arm']} {r['identity']}" for r in study["runs"]}:
         files.set_aside(out_dir, ["study.json", "study.md", "study.png"])
     files.save_json(out_dir / "study.json", study)
-    (out_dir / "study.md").write_text(format_study(study), encoding="utf-8")
+    text = format_study(study) + (league.standings(study, layer) if layer else "")
+    (out_dir / "study.md").write_text(text, encoding="utf-8")
     plot_study(study, out_dir / "study.png")
-    print(format_study(study))
+    print(text)
     print(f"saved study.md, study.png and study.json in {out_dir}")
 
 

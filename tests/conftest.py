@@ -1,4 +1,5 @@
 import random
+import subprocess
 
 import pytest
 import torch
@@ -40,3 +41,22 @@ def trained(tiny, tmp_path_factory):
         train, *tiny, f"--out_dir={out_dir}", "--max_iters=150", "--eval_interval=50", "--n_layer=2"
     )
     return out_dir
+
+
+@pytest.fixture
+def launched(monkeypatch):
+    """Run train.py in this process, which spares each run the seconds that importing takes."""
+    commands = []
+
+    class Inline:
+        def __init__(self, command, **options):
+            commands.append(dict(flag[2:].split("=", 1) for flag in command[2:]))
+            try:
+                run(train, *command[2:])
+            except SystemExit as stop:
+                options["stderr"].write(str(stop.code).encode())
+
+        poll = terminate = wait = lambda self: 0
+
+    monkeypatch.setattr(subprocess, "Popen", Inline)
+    return commands

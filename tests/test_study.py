@@ -186,25 +186,6 @@ def test_multiplications_are_counted_as_the_page_counts_them(arm, count):
 
 
 @pytest.fixture
-def launched(monkeypatch):
-    """Run train.py in this process, which spares each run the seconds that importing takes."""
-    commands = []
-
-    class Inline:
-        def __init__(self, command, **options):
-            commands.append(dict(flag[2:].split("=", 1) for flag in command[2:]))
-            try:
-                run(train, *command[2:])
-            except SystemExit as stop:
-                options["stderr"].write(str(stop.code).encode())
-
-        poll = terminate = wait = lambda self: 0
-
-    monkeypatch.setattr(subprocess, "Popen", Inline)
-    return commands
-
-
-@pytest.fixture
 def config(tmp_path):
     path = tmp_path / "my question.py"
     path.write_text(

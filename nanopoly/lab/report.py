@@ -91,7 +91,7 @@ def format_study(study: dict[str, Any]) -> str:
         f"Validation loss in {UNITS[unit]}, seeds {seeds}. The difference is of the {whose}, "
         f"from {escape(arms[0].name)} at the same seed, with a 95% interval{widened}; "
         "below 0 is better.",
-        format_table([_loss_row(arm, arms[0], unit) for arm in arms]),
+        format_table([loss_row(arm, arms[0], unit) for arm in arms]),
         *_unsettled(arms, unit),
         f"Costs, as means over the seeds. The target loss is {target:.4f}.",
         format_table([_cost_row(arm, unit, target) for arm in arms]),
@@ -140,7 +140,7 @@ def best_value(pairs: list[list]) -> Any:
     return min(pairs, key=lambda pair: math.inf if pair[1] is None else pair[1])[0]
 
 
-def _loss_row(arm: Arm, baseline: Arm, unit: str) -> dict[str, str]:
+def loss_row(arm: Arm, baseline: Arm, unit: str) -> dict[str, str]:
     key, heldout_key = loss_key(unit), loss_key(unit, "heldout")
     best = [f"{run['best'][key]:.4f}" if run["best"] else "-" for run in arm.runs]
     heldout = [run["best"].get(heldout_key) for run in arm.runs]
