@@ -29,6 +29,7 @@ def edited(before: dict[str, str], now: dict[str, str]) -> list[str]:
 def imported(files: Iterable[Path]) -> set[Path]:
     """From the files' text, so that it does not depend on what this process happens to have run."""
     found, waiting = set[Path](), [(file.resolve(), file.resolve().parent) for file in files]
+    root_of = cache(_root)  # for this call alone, as files come and go
     while waiting:
         file, home = waiting.pop()
         # Our __init__.py names every command, but only for mypy.
@@ -36,7 +37,7 @@ def imported(files: Iterable[Path]) -> set[Path]:
             continue
         found.add(file)
         for level, words in _read(file.read_bytes(), file)[1]:
-            if root := file.parents[level - 1] if level else _root(words[0], home):
+            if root := file.parents[level - 1] if level else root_of(words[0], home):
                 waiting += [(other.resolve(), home) for other in _files(root, words)]
     return found
 
