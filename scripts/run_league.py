@@ -69,24 +69,6 @@ def _settings(stage: str) -> dict[str, Any]:
     return settings | dict(arms=finalists, tune=dict(learning_rate=rules["tune"]["learning_rate"]))
 
 
-def write_config(path: Path, settings: dict[str, Any]) -> str:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text("".join(f"{key} = {value!r}\n" for key, value in settings.items()))
-    return str(path)
-
-
-def run_and_store(config: str, flags: list[str]) -> dict[str, Any]:
-    """Run a study, and put it in place of the stored one of that name."""
-    if any(flag.startswith("--out_dir") for flag in flags):
-        raise ValueError("each stage has its own folder in out/, so leave out --out_dir")
-    study.main([config, *flags])
-    name = Path(config).stem
-    (_RESULTS / name).mkdir(exist_ok=True)
-    for file in ("study.json", "study.md"):
-        shutil.copy(Path("out", name, file), _RESULTS / name)
-    return load_json(_RESULTS / name / "study.json")
-
-
 def main(argv: list[str]) -> None:
     known = ["times", "steps", "seconds", *_FINALS]
     bearable = [name for name in known[1:] if name not in _FOR_A_GPU or torch.cuda.is_available()]
@@ -95,13 +77,20 @@ def main(argv: list[str]) -> None:
     stages = [word for word in argv if word not in flags] or bearable
     if unknown := set(stages) - set(known):
         raise ValueError(f"no stage {unknown.pop()!r}; choose from {', '.join(known)}")
+    if any(flag.startswith("--out_dir") for flag in flags):
+        raise ValueError("each stage has its own folder in out/, so leave out --out_dir")
     for stage in stages:
         if stage == "times":
             _time_steps()
-        elif stage == "steps":
-            run_and_store(_RULES, flags)
-        else:
-            run_and_store(write_config(_OUT / f"league_{stage}.py", _settings(stage)), flags)
+            continue
+        config = Path(_RULES) if stage == "steps" else _OUT / f"league_{stage}.py"
+        if stage != "steps":
+            _OUT.mkdir(parents=True, exist_ok=True)
+            config.write_text("".join(f"{k} = {v!r}\n" for k, v in _settings(stage).items()))
+        study.main([str(config), *flags])
+        (_RESULTS / config.stem).mkdir(exist_ok=True)
+        for file in ("study.json", "study.md"):
+            shutil.copy(Path("out", config.stem, file), _RESULTS / config.stem)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,8 @@
 import runpy
+import sys
 
 import pytest
-from commands import ROOT
+from commands import ROOT, refusal, run
 
 from nanopoly.build import build_model
 from nanopoly.configurator import load_config
@@ -76,18 +77,27 @@ def test_the_finalists_are_swiglu_and_the_best_five_that_never_diverged(results)
 
 
 def test_a_stage_stores_the_study_that_it_has_just_run(results, monkeypatch):
-    def run(argv):
-        (results / "out").mkdir()
+    def study(argv):
+        assert runpy.run_path(argv[0])["n_embd"] == 48
         store(results / "out/league_half", LOSSES)
         (results / "out/league_half/study.md").write_text(" ".join(argv[1:]))
 
-    monkeypatch.setattr(run_league.study, "main", run)
+    monkeypatch.setattr(run_league.study, "main", study)
+    monkeypatch.setattr(run_league, "_RULES", str(ROOT / "config/league.py"))
     monkeypatch.chdir(results)
-    with pytest.raises(ValueError, match="leave out --out_dir"):
-        run_league.run_and_store("league_half.py", ["--out_dir=elsewhere"])
+    assert "leave out --out_dir" in refusal(run_league, "half", "--out_dir=elsewhere")
     assert not (results / "league_half").exists()
-    assert run_league.run_and_store("league_half.py", ["--jobs=4"])["runs"]
+    run(run_league, "half", "--jobs=4")
     assert (results / "league_half/study.md").read_text() == "--jobs=4"
+    assert (results / "league_half/study.json").exists()
+
+
+def test_help_comes_before_any_timing(results, monkeypatch, capsys):
+    monkeypatch.setattr(run_league.bench, "step_seconds", lambda *args, **_: sys.exit("timing"))
+    assert refusal(run_league, "times") == "timing"
+    with pytest.raises(SystemExit) as stop:
+        run(run_league, "times", "--help")
+    assert stop.value.code == 0 and "python -m scripts.run_league" in capsys.readouterr().out
 
 
 def test_the_table_ranks_by_heldout_loss_with_corrected_intervals(results):
