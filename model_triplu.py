@@ -235,6 +235,7 @@ class GPTConfig:
     out_std: float = _STD  # starting size of the projections that write to the residual stream
     tie_weights: bool = False  # the head shares the embedding's matrix, as in nanoGPT
     seed: int = 0  # for a layer that draws its state by lot at each step; none in this file does
+    look_back: int = 0  # attention and the FFN also read a learned share of so many earlier tokens
 
     def __post_init__(self) -> None:
         if min(self.vocab_size, self.block_size, self.n_layer, self.n_head, self.n_embd) < 1:
@@ -248,6 +249,8 @@ class GPTConfig:
             raise ValueError(f"ffn lists {len(self.ffn)} layers, but n_layer is {self.n_layer}")
         if not (0 <= self.dropout <= 1 and self.out_std >= 0):
             raise ValueError("dropout must be from 0 to 1, and out_std cannot be negative")
+        if not 0 <= self.look_back <= 16:
+            raise ValueError(f"look_back must be from 0 to 16, not {self.look_back}")
 
 
 class _Linear(nn.Linear):
@@ -299,11 +302,30 @@ class _Attention(nn.Module):
         return self.proj_out(y)
 
 
+class _LookBack(nn.Module):
+    """A short causal convolution of each feature, as in Canon layers (Allen-Zhu 2025)."""
+
+    def __init__(self, config: GPTConfig) -> None:
+        super().__init__()
+        self.shares = nn.Parameter(torch.zeros(config.look_back, config.n_embd))
+        self.multiplications = self.shares.numel()
+
+    def forward(self, x: Tensor) -> Tensor:
+        padded = F.pad(x, (0, 0, len(self.shares), 0))  # (B, look_back + T, n_embd)
+        for start, share in enumerate(5 * self.shares):  # 5: so that they learn quickly
+            x = x.addcmul(share, padded[:, start : start + x.shape[1]])
+        return x
+
+    def reset_parameters(self) -> None:
+        nn.init.zeros_(self.shares)
+
+
 class _Block(nn.Module):
     def __init__(self, config: GPTConfig, ffn: Any) -> None:
         super().__init__()
         self.dropout = nn.Dropout(config.dropout)
         self.attn_norm = nn.LayerNorm(config.n_embd, bias=False)
+        self.attn_mix = _LookBack(config) if config.look_back else nn.Identity()
         self.attn = _Attention(config)
         self.ffn, self.gain = None, None
         if ffn is not None:
@@ -311,13 +333,14 @@ class _Block(nn.Module):
             if (rezero := options.pop("rezero", False)) == "channel" or _switch("rezero", rezero):
                 self.gain = nn.Parameter(torch.zeros(config.n_embd if rezero == "channel" else ()))
             self.ffn_norm = nn.LayerNorm(config.n_embd, bias=False)
+            self.ffn_mix = _LookBack(config) if config.look_back else nn.Identity()
             self.ffn = _build_ffn(config.n_embd, options)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = x + self.dropout(self.attn(self.attn_norm(x)))
+        x = x + self.dropout(self.attn(self.attn_mix(self.attn_norm(x))))
         if self.ffn is None:
             return x
-        y = self.dropout(self.ffn(self.ffn_norm(x)))
+        y = self.dropout(self.ffn(self.ffn_mix(self.ffn_norm(x))))
         return x + (y if self.gain is None else self.gain * y)
 
     def reset_parameters(self) -> None:

@@ -79,9 +79,12 @@ def train(config: Config) -> dict[str, Any]:
 
 def get_batch(tokens: np.ndarray, step: int, config: Config) -> tuple[Tensor, Tensor]:
     """All the inputs and targets of a step, each (batch_size × accumulation, block_size)."""
-    rng = np.random.default_rng([config.seed, step])
     rows = config.batch_size * config.gradient_accumulation_steps
-    starts = rng.integers(len(tokens) - config.block_size, size=(rows, 1))
+    places = len(tokens) - config.block_size
+    starts = np.random.default_rng([config.seed, step]).integers(places, size=(rows, 1))
+    if config.even_batches:  # strides of the golden ratio spread out, where random draws clump
+        strides = (step * rows + np.arange(rows)[:, None]) * (math.sqrt(5) - 1) / 2
+        starts = ((np.random.default_rng(config.seed).random() + strides) % 1 * places).astype(int)
     windows = torch.from_numpy(tokens[starts + np.arange(config.block_size + 1)].astype(np.int64))
     return windows[:, :-1], windows[:, 1:]
 
@@ -98,7 +101,8 @@ def learning_rate_at(step: int, config: Config) -> float:
     if config.schedule == "constant":
         return peak
     floor = peak / 10 if config.min_lr is None else config.min_lr
-    return _ease(peak, floor, (step - warmup) / (config.max_iters - warmup))
+    done = (step - warmup) / (config.max_iters - warmup)
+    return peak + (floor - peak) * done if config.schedule == "linear" else _ease(peak, floor, done)
 
 
 def beta1_at(step: int, config: Config) -> float:

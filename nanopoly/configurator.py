@@ -39,9 +39,9 @@ class Config:
     gradient_accumulation_steps: int = 1  # a step sees this many batches, over all processes
     optimizer: Literal["adamw", "muon"] = "adamw"  # muon: for the blocks' matrices only
     learning_rate: float = 3e-4
-    schedule: Literal["constant", "cosine", "one_cycle"] = "constant"
+    schedule: Literal["constant", "cosine", "linear", "one_cycle"] = "constant"
     warmup_iters: int | None = None  # by default none, or a tenth of a one_cycle run
-    min_lr: float | None = None  # where cosine ends; by default a tenth of learning_rate
+    min_lr: float | None = None  # where cosine or linear ends; by default learning_rate / 10
     beta1: float = 0.9  # one_cycle moves it between 0.95 and 0.85 instead
     beta2: float = 0.999
     weight_decay: float = 0.1
@@ -68,6 +68,7 @@ class Config:
     value_noise: float = 0.0  # in training, add noise of this many σ to the values
     value_dropout: float = 0.0  # in training, drop this share of the values
     weight_noise: float = 0.0  # in training, multiply every weight by 1 + this × ε
+    even_batches: bool = False  # read all of the text equally often, and not at random
 
     def __post_init__(self) -> None:
         for key in ("dataset", "data_dir", "out_dir", "init_from", "tokenizer_from"):
@@ -191,7 +192,7 @@ def _warn_of_idle_keys(config: Config) -> None:
     fine_tuning = config.init_from not in ("scratch", "resume")
     dataset, schedule = f"dataset={config.dataset!r}", f"schedule={config.schedule!r}"
     for keys, is_idle, cause in [
-        ("min_lr", config.schedule != "cosine", schedule),
+        ("min_lr", config.schedule not in ("cosine", "linear"), schedule),
         ("beta1", config.schedule == "one_cycle", schedule),
         ("decay_all", not config.weight_decay, "weight_decay=0"),
         ("wandb_project wandb_run_name", not config.wandb_log, "wandb_log=False"),

@@ -103,10 +103,37 @@ def test_the_default_alpha_starts_a_product_near_an_mlps_size(width, degree):
 @pytest.mark.slow
 def test_no_graph_breaks():
     ffn = [dict(kind=kind, **options) for kind, options, _ in UNITS[3:]] + ["relu2", "mlp", None]
-    extras = dict(rotary=True, qk_norm=True, attn_product=True, tie_weights=True)
+    extras = dict(rotary=True, qk_norm=True, attn_product=True, tie_weights=True, look_back=2)
     model = GPT(GPTConfig(11, 8, n_layer=len(ffn), n_embd=8, ffn=ffn, **extras))
     idx = torch.randint(11, (2, 8))
     assert torch.equal(torch.compile(model, fullgraph=True, backend="eager")(idx), model(idx))
+
+
+@pytest.mark.parametrize("length", [1, 2, 7])
+def test_look_back_matches_loops(length):
+    torch.manual_seed(0)
+    mix = GPT(GPTConfig(11, 8, n_embd=4, look_back=3)).blocks[0].ffn_mix.double()
+    x = torch.randn(2, length, 4, dtype=torch.float64, requires_grad=True)
+    mix.shares.data.normal_()
+    rows = [
+        x[:, t] + sum(5 * mix.shares[-d] * x[:, t - d] for d in (1, 2, 3) if d <= t)
+        for t in range(length)
+    ]
+    ours, loops = mix(x), torch.stack(rows, 1) + 0 * mix.shares.sum()
+    grads = (torch.autograd.grad(y.square().sum(), [x, mix.shares]) for y in (ours, loops))
+    torch.testing.assert_close(ours, loops)
+    torch.testing.assert_close(*grads)
+
+
+def test_look_back_starts_as_the_plain_model_and_reaches_both_parts_of_a_block():
+    plain, model = (build_model(Config(model_args=dict(look_back=n)), 11) for n in (0, 2))
+    idx = torch.randint(11, (2, 8))
+    assert torch.equal(model(idx), plain(idx))
+    model(idx).square().sum().backward()
+    shares = [p for name, p in model.named_parameters() if name.endswith("shares")]
+    assert len(shares) == 4 and all(p.grad.any() for p in shares)
+    with pytest.raises(ValueError, match="look_back must be from 0 to 16"):
+        GPTConfig(11, look_back=-1)
 
 
 def test_rotary_attention_sees_distances_and_not_places():
