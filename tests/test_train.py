@@ -117,9 +117,27 @@ def test_batches_depend_on_the_seed_and_step_and_reach_the_last_token():
     assert not torch.equal(x, train.get_batch(tokens, 4, config)[0])
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_even_batches_read_every_token_about_equally_often(seed):
+    tokens = np.arange(5000)
+
+    def reads(**settings):
+        config = Config(seed=seed, block_size=50, **settings)
+        batches = [train.get_batch(tokens, step, config) for step in range(50)]
+        assert all(torch.equal(y, x + 1) for x, y in batches)
+        return torch.cat([x for x, _ in batches])
+
+    even, random = reads(batch_size=8, even_batches=True), reads(batch_size=8)
+    counts = [x.flatten().bincount(minlength=5000)[50:-50] for x in (even, random)]  # 4 passes
+    assert 3 <= counts[0].min() <= counts[0].max() <= 6 and counts[1].min() == 0
+    assert torch.equal(even, reads(batch_size=2, gradient_accumulation_steps=4, even_batches=True))
+    other = Config(seed=seed + 1, block_size=50, batch_size=8, even_batches=True)
+    assert not torch.equal(even[:8], train.get_batch(tokens, 0, other)[0])
+
+
 # ---- Schedules and optimizers ----
 
-SCHEDULES = ["constant", "cosine", "one_cycle"]
+SCHEDULES = ["constant", "cosine", "linear", "one_cycle"]
 
 
 @given(st.sampled_from(SCHEDULES), st.integers(1, 30), st.none() | st.integers(0, 40))
@@ -140,10 +158,12 @@ def test_one_cycle_is_pytorchs():
         schedule.step()
 
 
-def test_cosine_warms_up_then_falls_to_its_floor():
-    config = Config(schedule="cosine", max_iters=109, warmup_iters=9, learning_rate=1, min_lr=0.2)
-    rates = [learning_rate_at(step, config) for step in (0, 9, 59, 109)]
-    assert rates == pytest.approx([0.1, 1, 0.6, 0.2])
+@pytest.mark.parametrize("schedule, early", [("cosine", 0.6 + 0.4 * 0.5**0.5), ("linear", 0.8)])
+def test_the_rate_warms_up_then_falls_to_its_floor(schedule, early, capsys):
+    settings = dict(schedule=schedule, max_iters=109, warmup_iters=9, learning_rate=1, min_lr=0.2)
+    config = load_config(overrides=settings)
+    rates = [learning_rate_at(step, config) for step in (0, 9, 34, 59, 109)]
+    assert rates == pytest.approx([0.1, 1, early, 0.6, 0.2]) and not capsys.readouterr().err
 
 
 @pytest.mark.parametrize("shape", [(12, 5), (5, 12)])
