@@ -41,7 +41,7 @@ from nanopoly.build import build_model
 from nanopoly.causality import check_before_training
 from nanopoly.configurator import STUDY_KEYS, Config, convert, load_config
 from nanopoly.dataset import Dataset
-from nanopoly.errors import run_command
+from nanopoly.errors import run_command, warn
 from nanopoly.lab import league
 from nanopoly.lab.jobs import Job, name_edits, print_commands, run_all
 from nanopoly.lab.plots import plot_study
@@ -231,12 +231,9 @@ def main(argv: list[str]) -> None:
     file["tune"] = {key: values for key, values in file.get("tune", {}).items() if key not in given}
     if "unit" in flags and flags["unit"] != file.get("unit", "nats"):
         file.pop("target_loss", None)  # it is in the file's unit
-    name, layer = Path(path).stem, ""
+    name, entry = Path(path).stem, dict[str, Config]()
     if "enter" in flags:
-        if flags.keys() & {"arms", "ffn"}:
-            raise ValueError("--enter sets one layer against SwiGLU, so leave out --arms and --ffn")
-        layer, ffn = league.entrant(flags.pop("enter"))
-        name += f"-{quote(layer, safe='')}"
+        name, entry = league.entry(path, flags.pop("enter"), flags)
         flags = dict(out_dir=f"out/{name}", arms=league.BASELINE) | flags
     arms = _chosen_arms(flags.pop("arms", None), file.get("arms", {}))
     asked = {key: flags.pop(key, file.get(key)) for key in STUDY_KEYS}
@@ -257,7 +254,6 @@ def main(argv: list[str]) -> None:
     _check_tuning(tune, tuning_seed, seeds, rates)
     if flags.get("init_from") == "resume":  # a study always does
         del flags["init_from"]
-    entry = {league.ENTRY: load_config(path, None, flags | dict(ffn=ffn))} if layer else {}
 
     def run(jobs: list[Job]) -> None:
         name_edits(jobs)
@@ -272,8 +268,6 @@ def main(argv: list[str]) -> None:
     output = sys.stdout
     with redirect_stdout(sys.stderr if only_print else output):
         plan = _Planner(path, arms, flags, **entry)
-        if entry:
-            league.check_weights(entry[league.ENTRY])
         if any(split not in data.splits for _, data, _ in plan.described.values()):
             raise ValueError("this dataset has no heldout text; see prepare.py --heldout")
         for key, values in tune.items():  # a mistake in a later key must show now
@@ -284,7 +278,8 @@ def main(argv: list[str]) -> None:
             unit, target = "bpb", None
         with files.locked(plan.out_dir, "study"):
             _claim(plan.out_dir, name)
-            runs = _stored_baseline(plan, run, seeds) if entry else []
+            if runs := _stored_baseline(plan, run, tune, seeds) if entry else []:
+                del plan.configs[league.BASELINE]
             rules = tune, tuning_seed, unit, rates, seeds
             tuning, jobs = plan.complete(run, *rules)
             if only_print:
@@ -299,23 +294,25 @@ def main(argv: list[str]) -> None:
             study: dict[str, Any] = dict(name=name, command=argv, unit=unit, target_loss=target)
             study |= dict(split=split, comparisons=max(comparisons, 1) if corrected else 1)
             study |= dict(tuning=tuning, tuning_seed=tuning_seed) if tuning else {}
-            _report(study | dict(runs=runs + [job.record() for job in jobs]), plan.out_dir, layer)
+            study |= dict(runs=runs + [job.record() for job in jobs])
+            _report(study, plan.out_dir, league.standings(study) if entry else "")
     _require_no_crash(jobs)
 
 
-def _stored_baseline(plan: _Planner, run: Callable, seeds: list[int]) -> list[Run]:
-    """The league's own runs of SwiGLU. They replace the plan's, if one of them repeats here."""
+def _stored_baseline(plan: _Planner, run: Callable, tune: dict, seeds: list[int]) -> list[Run]:
+    """The league's own runs of SwiGLU, if they had today's rules and the first one repeats here."""
     stored, arm = league.stored(), league.BASELINE
-    runs = {r["seed"]: r | dict(stored=True) for r in stored["runs"] if r["arm"] == arm}
-    if runs.keys() >= set(seeds):
-        config = plan.configs[arm]
-        for key, tried in stored["tuning"].items():
-            config = _with(config, key, best_value(tried[arm]))
-        run([check := plan.job(arm, config, seeds[0], "-check")])
-        _require_no_crash([check])
-        if league.agree(check.record(), runs[seeds[0]]):
-            del plan.configs[arm]
-            return [runs[seed] for seed in seeds]
+    runs, config, tried = [r for r in stored["runs"] if r["arm"] == arm], plan.configs[arm], {}
+    for key, trials in stored["tuning"].items():
+        config = _with(config, key, best_value(trials[arm]))
+        asked = len(tune.get(key, [])) if key == "learning_rate" else None  # the rest widened it
+        tried[key] = [value for value, _ in trials[arm][:asked]]
+    run([check := plan.job(arm, config, runs[0]["seed"], "-check")])
+    _require_no_crash([check])
+    drift, same_rules = league.drift(check.record(), runs[0]), tried == tune
+    if drift <= league.MOST_DRIFT and same_rules and [r["seed"] for r in runs] == seeds:
+        return [r | dict(drift=drift) for r in runs]
+    warn(f"the code, data, device or rules differ from the league's, so {arm} is trained afresh")
     return []
 
 
@@ -362,12 +359,11 @@ def _check_tuning(tune: dict[str, Any], seed: int, seeds: list[int], rates: list
         raise ValueError("give learning_rates, or a learning_rate in tune, but not both")
 
 
-def _report(study: dict[str, Any], out_dir: Path, layer: str) -> None:
+def _report(study: dict[str, Any], out_dir: Path, ending: str) -> None:
     if _runs_in_table(out_dir).keys() - {f"{r['arm']} {r['identity']}" for r in study["runs"]}:
         files.set_aside(out_dir, ["study.json", "study.md", "study.png"])
     files.save_json(out_dir / "study.json", study)
-    text = format_study(study) + (league.standings(study, layer) if layer else "")
-    (out_dir / "study.md").write_text(text, encoding="utf-8")
+    (out_dir / "study.md").write_text(text := format_study(study) + ending, encoding="utf-8")
     plot_study(study, out_dir / "study.png")
     print(text)
     print(f"saved study.md, study.png and study.json in {out_dir}")

@@ -81,10 +81,11 @@ def get_batch(tokens: np.ndarray, step: int, config: Config) -> tuple[Tensor, Te
     """All the inputs and targets of a step, each (batch_size × accumulation, block_size)."""
     rows = config.batch_size * config.gradient_accumulation_steps
     places = len(tokens) - config.block_size
-    starts = np.random.default_rng([config.seed, step]).integers(places, size=(rows, 1))
     if config.even_batches:  # strides of the golden ratio spread out, where random draws clump
         strides = (step * rows + np.arange(rows)[:, None]) * (math.sqrt(5) - 1) / 2
         starts = ((np.random.default_rng(config.seed).random() + strides) % 1 * places).astype(int)
+    else:
+        starts = np.random.default_rng([config.seed, step]).integers(places, size=(rows, 1))
     windows = torch.from_numpy(tokens[starts + np.arange(config.block_size + 1)].astype(np.int64))
     return windows[:, :-1], windows[:, 1:]
 

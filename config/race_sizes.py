@@ -1,8 +1,8 @@
 """Which size is quickest to 1.88 nats on Tiny Shakespeare, for TriPLU and for SwiGLU?
 
 Each arm gets as many steps as took the time of the first arm's 200, by bench.py on 2 cores of a
-Zen 4. Each layer's best size then ran for more and more steps, with --arms and --max_iters, until
-seeds 1, 2 and 3 all reached 1.88. Those are the `dash` arms of shakespeare_char.py.
+Zen 4. Each layer's best size is its `dash` arm in shakespeare_char.py, which then ran with a
+growing --max_iters, until seeds 1, 2 and 3 all reached 1.88.
 Cost: about 15 minutes on 2 CPU cores.
 """
 

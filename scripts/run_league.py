@@ -77,8 +77,8 @@ def main(argv: list[str]) -> None:
     stages = [word for word in argv if word not in flags] or bearable
     if unknown := set(stages) - set(known):
         raise ValueError(f"no stage {unknown.pop()!r}; choose from {', '.join(known)}")
-    if any(flag.startswith("--out_dir") for flag in flags):
-        raise ValueError("each stage has its own folder in out/, so leave out --out_dir")
+    if any(flag.startswith(("--out_dir", "--enter")) for flag in flags):
+        raise ValueError("a stage replaces its stored study, so leave out --out_dir and --enter")
     for stage in stages:
         if stage == "times":
             _time_steps()

@@ -25,6 +25,7 @@ def test_links_lead_somewhere(page):
 
 TEXT = "\n".join(page.read_text(encoding="utf-8") for page in PAGES).replace("\\\n", " ")
 SHOWN = re.findall(r"(?m)(?:^python |`python |\[`(?=study))(\w+)\.py (?!\.\.\.)([^`\n>]+)", TEXT)
+GUEST_PAGE = ROOT / "docs/add_your_own_ffn.md"
 
 
 class Accepted(Exception):
@@ -45,6 +46,9 @@ def test_a_command_takes_the_words_that_the_manual_shows(name, words, tmp_path, 
     for folder in ("out/quickstart", "results", "docs/img"):
         Path(folder).mkdir(parents=True)
     Path("squashed.py").write_text("base = 'quickstart.py'")
+    examples = re.findall(r"(?s)```python\n(.*?)```", GUEST_PAGE.read_text(encoding="utf-8"))
+    Path("mine.py").write_text(examples[0], encoding="utf-8")
+    Path("activations.py").write_text(examples[-1], encoding="utf-8")
     script = importlib.import_module(f"nanopoly.{name}".replace("math_shapes", "lab.math_cli"))
     if name in ("train", "study"):
         monkeypatch.setattr(script, "starting_point", accept)

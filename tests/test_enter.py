@@ -3,6 +3,7 @@
 import math
 import re
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -20,21 +21,32 @@ device, split, corrected, seeds = "cpu", "heldout", True, [1, 2]
 tune = {"learning_rate": [0.02], "ffn.rescale": [1, 2]}
 arms = {kind: dict(ffn=dict(kind=kind, rescale=1)) for kind in ("swiglu", "mlp", "triplu")}
 """
+WILD = """
+import model_triplu
+
+class Wild(model_triplu.Product):
+    def forward(self, x):
+        y = super().forward(x)
+        if y.requires_grad:
+            y.register_hook(lambda gradient: gradient / 0)
+        return y
+"""
 TWIN = f"--enter={dict(kind=f'{ROOT}/tests/guest_layers.py:Apart', hidden=64)}"
 
 
 @pytest.fixture
-def rules(text_file, tmp_path, monkeypatch, launched):
+def rules(text_file, tmp_path, tmp_path_factory, monkeypatch, launched):
     """The config of a league that has been run and stored."""
-    monkeypatch.chdir(tmp_path)
+    if not (first := tmp_path_factory.getbasetemp() / "tiny league").exists():
+        first.mkdir()
+        monkeypatch.chdir(first)
+        Path("heldout.txt").write_text("the owl sees the robot.\nthe cat likes the dog.\n" * 9)
+        run(prepare, f"--input={text_file}", "--out_dir=tokens", "--heldout=heldout.txt")
+        Path("league.py").write_text(f"dataset = 'tokens'{RULES}")
+        run(study, "league.py", "--out_dir=results/league")
+        launched.clear()
+    monkeypatch.chdir(shutil.copytree(first, tmp_path, dirs_exist_ok=True))
     monkeypatch.setattr(league, "TOP", tmp_path)
-    (tmp_path / "heldout.txt").write_text("the owl sees the robot.\nthe cat likes the dog.\n" * 9)
-    run(prepare, f"--input={text_file}", "--out_dir=tokens", "--heldout=heldout.txt")
-    (tmp_path / "league.py").write_text(f"dataset = 'tokens'{RULES}")
-    run(study, "league.py")
-    (tmp_path / "results/league").mkdir(parents=True)
-    shutil.copy("out/league/study.json", "results/league")
-    launched.clear()
     return "league.py"
 
 
@@ -56,52 +68,76 @@ def test_a_rewritten_swiglu_is_level_with_the_stored_one(rules, tmp_path, launch
     rows, remark = standings(capsys)
     assert trained(launched) == [
         "swiglu-check-seed1",
-        "entry-learning_rate=0.02-seed0",
-        "entry-ffn.rescale=2-seed0",
-        "entry-seed1",
-        "entry-seed2",
+        "new_Apart-learning_rate=0.02-seed0",
+        "new_Apart-ffn.rescale=2-seed0",
+        "new_Apart-seed1",
+        "new_Apart-seed2",
     ]
-    assert set(rows) == {"swiglu", "mlp", "triplu", "Apart (new)"} and "agreed" in remark
-    assert re.fullmatch(r"[+-]0.0000 ± 0.000\d", rows["Apart (new)"][1])
-    assert rows["Apart (new)"][-1] == "within noise"
+    assert set(rows) == {"swiglu", "mlp", "triplu", "new_Apart"} and "stored ones" in remark
+    assert re.fullmatch(r"[+-]0.0000 ± 0.000\d", rows["new_Apart"][1])
+    assert rows["new_Apart"][-1] == "within noise"
     losses = [float(row[0]) for row in rows.values()]
     assert losses == sorted(losses)
-    assert load_json(tmp_path / "out/league-Apart/study.json")["comparisons"] == 2
-    assert "Apart (new)" in (tmp_path / "out/league-Apart/study.md").read_text(encoding="utf-8")
+    (folder,) = tmp_path.glob("out/league-Apart-*")
+    assert load_json(folder / "study.json")["comparisons"] == 2
+    assert "new_Apart" in (folder / "study.md").read_text(encoding="utf-8")
 
-    (tmp_path / "out/league-Apart/entry-seed2/result.json").unlink()  # as if it had been stopped
+    run(study, rules, TWIN.replace("64", "65"))  # another entry of that name leaves it alone
+    launched.clear()
+    (folder / "new_Apart-seed2/result.json").unlink()  # as if it had been stopped
     run(study, rules, TWIN)
-    assert trained(launched)[5:] == ["entry-seed2"] and standings(capsys) == (rows, remark)
+    assert trained(launched) == ["new_Apart-seed2"] and standings(capsys) == (rows, remark)
     assert "holds the study 'league'" in refusal(study, rules, TWIN, "--out_dir=results/league")
     assert (tmp_path / "results/league/study.json").read_bytes() == before
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("change", ["loss", "data", "--max_iters=30", "--seeds=1,3"])
-def test_stored_runs_that_do_not_repeat_are_not_paired(change, rules, tmp_path, launched, capsys):
-    stored = load_json(path := tmp_path / "results/league/study.json")
+def shift(path, key, by):
+    stored = load_json(path)
     for record in stored["runs"]:
-        record["best"]["heldout_loss"] += 0.003 * (change == "loss")
-        record["data"] += "?" * (change == "data")
+        record["best"][key] += by
     save_json(path, stored)
-    run(study, rules, "--enter=swiglu", "--seeds=1,2")  # under the baseline's own name
-    own, _ = standings(capsys)
-    flags = [change] * change.startswith("--")
-    run(study, rules, TWIN, *flags)
-    rows, remark = standings(capsys)
-    assert "from elsewhere" in remark and "swiglu-seed1" in trained(launched)
-    assert re.fullmatch(r"[+-]0.0000 ± 0.000\d", rows["Apart (new)"][1])
-    assert rows["mlp"] == own["mlp"]  # still against the stored SwiGLU
+
+
+@pytest.mark.slow
+def test_drift_is_no_win_and_too_much_of_it_retrains_the_baseline(rules, launched, capsys):
+    stored = Path("results/league/study.json")
+    shift(stored, "heldout_loss", 0.0015)
+    run(study, rules, TWIN)
+    before, remark = standings(capsys)
+    assert before["new_Apart"][1].startswith("-0.0015 ± 0.000") and "0.0015" in remark
+    assert before["new_Apart"][-1] == "within noise"
+
+    shift(stored, "train_loss", 0.003)
     launched.clear()
-    run(study, rules, TWIN, *flags)
+    run(study, rules, TWIN)
+    rows, remark = standings(capsys)
+    assert "from elsewhere" in remark and trained(launched)[-2:] == ["swiglu-seed1", "swiglu-seed2"]
+    assert re.fullmatch(r"[+-]0.0000 ± 0.000\d", rows["new_Apart"][1])
+    assert rows["new_Apart"][0] == rows["swiglu_here"][0] != rows["swiglu"][0]
+    assert rows["mlp"] == before["mlp"]  # still against the stored SwiGLU
+    launched.clear()
+    run(study, rules, TWIN)
     assert not launched
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    "edit", ["eval_tokens = 1150", "seeds = [1, 3]", "tune['ffn.rescale'] = [1]"]
+)
+def test_edited_rules_are_not_paired_with_the_stored_runs(edit, rules, monkeypatch, capsys):
+    monkeypatch.setattr(league, "MOST_DRIFT", 9)
+    Path(rules).write_text(Path(rules).read_text() + edit)
+    run(study, rules, "--enter=swiglu")
+    rows, remark = standings(capsys)
+    assert "from elsewhere" in remark and rows["new_swiglu"][-1] == "same settings as the baseline"
+
+
+@pytest.mark.slow
 def test_an_entry_that_diverges_comes_last(rules, capsys):
-    run(study, rules, "--enter={'kind': 'triplu', 'alpha': 1e39, 'rescale': False}", "--tune={}")
+    Path("wild.py").write_text(WILD)
+    run(study, rules, "--enter=wild.py:Wild")
     name, cells = standings(capsys)[0].popitem()
-    assert (name, cells[-1]) == ("triplu (new)", "diverged in 2 of 2 seeds")
+    assert (name, cells[-1]) == ("new_Wild", "diverged in 2 of 2 seeds")
 
 
 @pytest.mark.parametrize(
@@ -109,17 +145,20 @@ def test_an_entry_that_diverges_comes_last(rules, capsys):
     [
         (["--enter={'kind': 'mlp', 'hidden': 404}"], "77,568 weights, +5.2% from the budget of 73"),
         (["--enter={'kind': 'mlp', 'hidden': 364}"], "69,888 weights, -5.2% from"),
-        (["--enter"], "needs a layer"),
-        (["--enter="], "needs a layer"),
-        (["--enter={'hidden': 3}"], "needs a layer"),
+        *(([f"--enter{x}"], "as in") for x in ["", "=", "=none", "={'hidden': 3}", "=['a', 'b']"]),
         (["--enter=absent.py:Layer"], "no layer file"),
         (["--enter=mlp", "--arms=cube"], "leave out --arms"),
-        (["--enter=mlp", "--ffn=mlp"], "leave out --arms and --ffn"),
+        (["--enter=mlp", "--seeds=1"], "leave out --seeds"),
+        (["--enter=mlp", "--learning_rate=1"], "leave out --learning_rate"),
     ],
 )
-def test_a_bad_entry_is_refused_before_any_run(flags, cause, text_file, tmp_path, launched):
-    here = f"--dataset={text_file}", f"--data_dir={tmp_path}", f"--out_dir={tmp_path / 'out'}"
-    assert cause in refusal(study, "config/league.py", *flags, *here) and not launched
+def test_a_bad_entry_is_refused_before_any_work(flags, cause, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert cause in refusal(study, "config/league.py", *flags) and not any(tmp_path.iterdir())
+
+
+def test_only_the_league_takes_entries():
+    assert "config/league.py" in refusal(study, "config/quickstart.py", "--enter=mlp")
 
 
 def test_the_stored_league_is_that_of_its_config():

@@ -58,6 +58,8 @@ def test_add_your_own_ffn(site, tiny, tmp_path):
     short = "--seeds=1", "--jobs=2", "--tune={'learning_rate': [0.02]}"
     out = python(nanopoly, "study", "squashed.py", *flags, *short, **there)
     assert re.search(r"\| squashed .* [+-]0\.\d{4} ", out) and "Tuning learning_rate" in out
+    entrants = "from nanopoly.lab import league; print(len(league.stored()['runs']))"
+    assert python("-c", entrants, **there) == "112\n"  # what --enter pairs with
     run = "--out_dir=out/squashed/squashed-seed1", "--ffn_file=mine.py"
     text = python(nanopoly, "sample", *run, "--start=the", "--max_new_tokens=3", **there)
     assert text.startswith("the") and len(text) == 7

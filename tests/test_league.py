@@ -85,7 +85,8 @@ def test_a_stage_stores_the_study_that_it_has_just_run(results, monkeypatch):
     monkeypatch.setattr(run_league.study, "main", study)
     monkeypatch.setattr(run_league, "_RULES", str(ROOT / "config/league.py"))
     monkeypatch.chdir(results)
-    assert "leave out --out_dir" in refusal(run_league, "half", "--out_dir=elsewhere")
+    for flag in ("--out_dir=elsewhere", "--enter=mlp"):
+        assert "leave out --out_dir and --enter" in refusal(run_league, "half", flag)
     assert not (results / "league_half").exists()
     run(run_league, "half", "--jobs=4")
     assert (results / "league_half/study.md").read_text() == "--jobs=4"

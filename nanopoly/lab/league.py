@@ -1,60 +1,67 @@
 """What `study.py --enter` needs to set a new layer among the league's stored runs."""
 
 from math import inf
+from pathlib import Path
 from statistics import mean
 from typing import Any
 
-from nanopoly import TOP, guests
+from nanopoly import TOP
 from nanopoly.build import build_model
-from nanopoly.configurator import Config, convert
+from nanopoly.configurator import Config, convert, load_config
+from nanopoly.dataset import short_hash
 from nanopoly.files import load_json
 from nanopoly.lab.report import Run, best_arms, loss_row
 from nanopoly.lab.tables import format_table
 
-BASELINE, ENTRY = "swiglu", "entry"  # the names of the two arms
-_ROUNDING = 0.002  # nats: how far compiling, or another CPU, can move a run's loss
+BASELINE = "swiglu"
+MOST_DRIFT = 0.002  # nats; compiling, or another CPU, moves a run's loss by about half of this
+_FREE_KEYS = "out_dir", "dataset", "data_dir", "device", "dtype", "compile"  # the rest are rules
 
 
 def stored() -> dict[str, Any]:
     return load_json(TOP / "results/league/study.json")
 
 
-def entrant(layer: Any) -> tuple[str, dict[str, Any]]:
-    """A layer's short name, and its `ffn` setting. Every entrant starts by the α rule."""
-    (spec,) = guests.specs_of(convert("enter", layer, str | dict | bool))
-    if not (name := str(spec.get("kind") or "").rpartition(":")[2]) or layer is True:
-        raise ValueError("--enter needs a layer, as in --enter=mine.py:MyLayer")
-    return name, dict(rescale=1) | spec
-
-
-def check_weights(config: Config) -> None:
+def entry(path: str, layer: Any, flags: dict[str, Any]) -> tuple[str, dict[str, Config]]:
+    """The name of an entry's study, and its arm. What the league's rules forbid is refused."""
+    spec = convert("enter", layer, Any)
+    spec = spec if isinstance(spec, dict) else dict(kind=spec)
+    if Path(path).stem != "league" or not (spec.get("kind") and isinstance(spec["kind"], str)):
+        raise ValueError("enter a layer as in: study.py config/league.py --enter=mine.py:MyLayer")
+    if fixed := flags.keys() - {*_FREE_KEYS, "jobs", "solo", "commands"}:
+        raise ValueError(f"an entry keeps the league's rules, so leave out --{min(fixed)}")
+    own = {key: flags[key] for key in _FREE_KEYS if key in flags}
+    config = load_config(path, None, own | dict(ffn=dict(rescale=1) | spec))
     model = build_model(config, vocab_size=2)
     weights = sum(p.numel() for p in model.blocks[0].ffn.parameters())
     if abs(excess := weights / (budget := 8 * model.config.n_embd**2) - 1) > 0.05:
         cause = f"the layer has {weights:,} weights, {excess:+.1%} from the budget of {budget:,}"
         raise ValueError(f"{cause} (8 × n_embd²); resize it to within 5%")
+    name = spec["kind"].rpartition(":")[2]
+    return f"league-{name}-{short_hash(str(spec))[:4]}", {f"new_{name}": config}
 
 
-def agree(ours: Run, theirs: Run) -> bool:
+def drift(ours: Run, theirs: Run) -> float:
+    """How far a run that was trained again is from the stored one, in nats."""
+    facts = "status", "data", "scored_text", "parameters", "max_iters", "tokens_per_step"
+    if any(ours[fact] != theirs[fact] for fact in facts):
+        return inf
     keys = "train_loss", "val_loss", "heldout_loss"
-    gaps = [abs(ours["best"].get(key, inf) - theirs["best"][key]) for key in keys]
-    return ours["data"] == theirs["data"] and max(gaps) <= _ROUNDING
+    return max(abs(ours["best"][key] - theirs["best"][key]) for key in keys)
 
 
-def standings(study: dict[str, Any], name: str) -> str:
+def standings(study: dict[str, Any]) -> str:
     """The league's table, best first. Each row is paired with the SwiGLU of its own study."""
-    unit, rows = study["unit"], []
-    league = best_arms(stored() | dict(unit=unit, split=study["split"]))
-    baseline, entry = best_arms(study)
-    entry.name = f"{name} (new)"
-    for arm, rival in [*((arm, league[0]) for arm in league), (entry, baseline)]:
-        row = {k: v for k, v in loss_row(arm, rival, unit).items() if k not in ("best", "final")}
-        rows.append((mean(arm.differences(rival, unit) or [inf]), row))
-    remark = "A stored run was trained again and agreed, so the new row is paired with those runs."
-    if not baseline.runs[0].get("stored"):
-        remark = (
-            "The stored runs did not repeat here, or lack these seeds, so SwiGLU was trained afresh"
-            " for the new row. The other rows are from elsewhere: compare with care."
-        )
-    table = format_table([row for _, row in sorted(rows, key=lambda pair: pair[0])])
-    return f"\n## The league\n\n{table}\n\n{remark}\n"
+    league, (baseline, new) = best_arms(stored()), best_arms(study)
+    pairs = [*((arm, league[0]) for arm in league), (new, baseline)]
+    if "drift" in (first := baseline.runs[0]):
+        remark = f"SwiGLU's runs are the stored ones. One repeated here to {first['drift']:.4f}."
+    else:
+        baseline.name += "_here"
+        pairs.append((baseline, baseline))
+        remark = f"The new row is paired with {baseline.name}. The other rows are from elsewhere."
+    # An arm that diverged has no differences, and comes last.
+    pairs.sort(key=lambda pair: mean(pair[0].differences(pair[1], "nats") or [inf]))
+    rows = [loss_row(arm, rival, "nats") for arm, rival in pairs]
+    rows = [{key: row[key] for key in row if key not in ("best", "final")} for row in rows]
+    return f"\n## The league\n\n{format_table(rows)}\n\n{remark}\n"

@@ -75,7 +75,8 @@ def verdict(arm: Arm, baseline: Arm, unit: str) -> str:
     gap, margin = paired.mean_and_margin(arm.differences(baseline, unit), arm.comparisons)
     if margin is None:
         return "one seed: noise unknown"
-    margin = max(margin, 5e-5)  # the order of a sum can make a steady gap, too small to print
+    # The order of a sum can make a tiny, steady gap; so can a baseline from another machine.
+    margin = max(margin, 5e-5 + baseline.runs[0].get("drift", 0))
     return "within noise" if abs(gap) <= margin else "better" if gap < 0 else "worse"
 
 
