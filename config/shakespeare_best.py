@@ -1,6 +1,6 @@
 """Can a CPU reach the loss that nanoGPT reports from a GPU, 1.4697 on Tiny Shakespeare?
 
-The recipe was searched for on seed 0, with TriPLU. Each other arm takes one of its parts away.
+The recipe was searched for on seed 0, with TriPLU. Each other arm changes one of its parts.
 Cost: about 3 minutes a run on 2 CPU cores.
 """
 
@@ -26,4 +26,7 @@ arms = {
     "no_look_back": dict(look_back=0),
     "random_batches": dict(even_batches=False),
     "cosine": dict(schedule="cosine"),
+    "dropout": dict(dropout=0.1),
+    "adamw": dict(optimizer="adamw"),
+    "bfloat16": dict(dtype="bfloat16"),
 }

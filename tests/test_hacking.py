@@ -66,9 +66,9 @@ def test_stopping_early(tiny, capsys):
 def test_another_schedule(tiny, capsys):
     run(edited(*SCHEDULE), *tiny, "--log_interval=1", "--max_iters=4", "--optimizer=muon")
     rates = [float(rate) for rate in re.findall(r"rate (\S+)", capsys.readouterr().out)]
-    assert rates == [0.01, 0.0075, 0.005, 0.0025]
+    assert rates == [0.01, 0.00707, 0.00577, 0.005]
     for optimizer in load_checkpoint("out/run/ckpt.pt")["optimizers"]:
-        assert {group["lr"] for group in optimizer["param_groups"]} == {0.0025}
+        assert {group["lr"] for group in optimizer["param_groups"]} == {0.005}
 
 
 def test_a_term_in_the_loss_trains_and_is_not_reported(tiny):
