@@ -1,12 +1,15 @@
 import math
 import random
 import re
+import statistics
 
 import pytest
 from commands import ROOT
 
 from nanopoly.configurator import read_config_file
 from nanopoly.files import save_json
+from nanopoly.lab.report import best_arms
+from paired import mean_and_margin
 from scripts.claims import Claim, _at_equal_time, at_the_better_rate, load_claims
 from scripts.evidence import (
     FAILS,
@@ -172,6 +175,17 @@ def test_every_interval_that_the_front_page_quotes_is_a_stored_result():
     intervals = re.compile(r"\d+\.\d+\s±\s\d+\.\d+").findall
     front = " ".join((ROOT / "README.md").read_text(encoding="utf-8").split())
     assert set(intervals(front)) <= set(intervals(page()))
+
+
+@pytest.mark.parametrize(
+    "folder", ["shakespeare_final", "league_polynorm", "league_xielu", "league_rewritten"]
+)
+def test_the_tables_written_by_hand_hold_the_stored_figures(folder):
+    baseline, *others = best_arms(Study(ROOT / "results" / folder).stored)
+    for arm in others:
+        loss = statistics.mean(arm.best_losses("nats").values())
+        gap, margin = mean_and_margin(arm.differences(baseline, "nats"), arm.comparisons)
+        assert f"| {loss:.3f} | {gap:+.3f} ± {margin:.3f} |" in PAGE.read_text(encoding="utf-8")
 
 
 def test_only_what_is_between_a_tables_markers_is_replaced(tmp_path):
