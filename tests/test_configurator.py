@@ -64,7 +64,7 @@ def test_another_model_drops_only_what_it_cannot_read():
         ("--max_iters", "max_iters must be int"),
         ("--learning_rate=NaN", "finite"),
         ("--compile=maybe", "compile must be"),
-        ("--schedule=linear", "cosine"),
+        ("--schedule=wavy", "cosine"),
         ("--weight_bits=2.5", "weight_bits must be"),
         ("--model=gpt", "choose from"),
         ("--arm=none", "it has swiglu, triplu"),
