@@ -11,6 +11,7 @@ from nanopoly import guests
 from nanopoly.checkpoint import config_of, load_checkpoint, load_model
 from nanopoly.configurator import Config
 from nanopoly.files import load_json
+from nanopoly.lab import league
 from nanopoly.lab.report import format_study
 from nanopoly.scoring import score
 
@@ -73,4 +74,7 @@ def test_a_stored_dataset_encodes_as_it_did():
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("results/*/study.json")))
 def test_a_stored_study_gives_its_stored_table(path):
-    assert format_study(load_json(path)) == path.with_suffix(".md").read_text(encoding="utf-8")
+    study = load_json(path)
+    is_entry = any(word.startswith("--enter") for word in study.get("command", []))
+    text = format_study(study) + (league.standings(study) if is_entry else "")
+    assert text == path.with_suffix(".md").read_text(encoding="utf-8")

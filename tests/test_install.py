@@ -14,7 +14,7 @@ MODULES = [path.stem for path in [*ROOT.glob("*.py"), *ROOT.glob("nanopoly/[a-z]
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
     source, site = tmp_path_factory.mktemp("source") / "nanopoly", tmp_path_factory.mktemp("site")
-    skipped = shutil.ignore_patterns(".*", "data", "out", "build", "results")
+    skipped = shutil.ignore_patterns(".*", "data", "out", "build")
     shutil.copytree(ROOT, source, ignore=skipped)
     offline = ("--no-deps", "--no-build-isolation", "--no-index")
     python("-m", "pip", "install", *offline, "--target", site, source)
