@@ -312,7 +312,7 @@ class _LookBack(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         padded = F.pad(x, (0, 0, len(self.shares), 0))  # (B, look_back + T, n_embd)
-        for start, share in enumerate(5 * self.shares):  # 5: so that they learn quickly
+        for start, share in enumerate(5 * self.shares):  # oldest token first; 5 is untuned
             x = x.addcmul(share, padded[:, start : start + x.shape[1]])
         return x
 
