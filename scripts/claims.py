@@ -1,5 +1,6 @@
 """Read claims.toml, and retest the claims that take more than comparing two arms' losses."""
 
+import re
 import tomllib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -29,6 +30,8 @@ class Claim:
     reported: str
     studies: Sequence[str]
     compare: Sequence[str] = ()
+    about: Sequence[str] = ()
+    equal_time: bool = False
     function: str = ""
     tolerance: float = PAGE_NOISE
 
@@ -36,13 +39,19 @@ class Claim:
         if self.function:
             return globals()[self.function](*studies)
 
-        def loss(side: str) -> Score:
-            study, _, arm = side.rpartition("/")
-            return studies[self.studies.index(study) if study else 0][arm]
+        def score(side: str, rival: str) -> Score:
+            place, *row = side.split(" | ")
+            name, _, arm = place.rpartition("/")
+            study = studies[self.studies.index(name) if name else 0]
+            if self.equal_time:  # the slower arm is cut short, before its rate has fully decayed
+                return study.loss_after(arm, min(step_cost(rival) / step_cost(arm), 1))
+            return study.probe(row[0], arm, row[1]) if row else study[arm]
 
         is_level = partial(level, tolerance=self.tolerance)
         tests: dict[str, Callable[..., Finding]] = {"<": lower, "=": is_level, "<=": no_worse}
-        return [tests[sign](loss(a), loss(b)) for a, sign, b in map(str.split, self.compare)]
+        parsed = (re.split(" (<|=|<=) ", line) for line in self.compare)
+        findings = [tests[sign](score(a, b), score(b, a)) for a, sign, b in parsed]
+        return list(map(Finding.about, findings, self.about)) or findings
 
 
 def load_claims() -> dict[str, list[Claim]]:
@@ -115,31 +124,10 @@ def most_right_answers(study: Study) -> list[Finding]:
 # ---- The page's tiny model ----
 
 
-def _rounding(study: Study, arm: str, how: str = "3 bits: FFN weights") -> Score:
-    return study.probe("round", arm, how)
-
-
-def rounds_better(study: Study) -> list[Finding]:
-    swiglu = _rounding(study, "swiglu")
-    return [lower(swiglu, _rounding(study, arm)) for arm in ("triangle", "cube")]
-
-
-def input_projection_is_weak(study: Study) -> list[Finding]:
-    own, inputs = "3 bits: own weights", "3 bits: input projections"
-    return [lower(_rounding(study, "cube", own), _rounding(study, "cube", inputs))]
-
-
 def mixed_precision(study: Study) -> list[Finding]:
-    mixed = _rounding(study, "cube", "3 bits: FFN weights, input projections at 8")
-    return [lower(study["cube"] + mixed, study["swiglu"] + _rounding(study, "swiglu"))]
-
-
-def uniform_precision(study: Study) -> list[Finding]:
-    def cost(plan: str) -> Score:
-        label = f"output projections, centre to edge in thirds: {plan}"
-        return _rounding(study, "hexconv", label).named(plan.replace(", ", "/"))
-
-    return [no_worse(cost("3, 3, 3"), cost(plan)) for plan in ("4, 3, 2", "2, 3, 4")]
+    mixed = study.probe("round", "cube", "3 bits: FFN weights, input projections at 8")
+    uniform = study.probe("round", "swiglu", "3 bits: FFN weights")
+    return [lower(study["cube"] + mixed, study["swiglu"] + uniform)]
 
 
 def _outer_and_random(study: Study, arm: str) -> tuple[Score, Score]:
@@ -193,37 +181,7 @@ def ignored_and_worse(local: Study, probed: Study) -> list[Finding]:
     return [ignored, lower(local["local_late"], local["arms_four_states"])]
 
 
-def _disturbed(study: Study, rival: str) -> list[Finding]:
-    rows = [("noise", "20% of values", "dropped values"), ("round", "3 bits: all", "3-bit weights")]
-    return [
-        lower(*(study.probe(probe, arm, label) for arm in ("triangle_open", rival))).about(name)
-        for probe, label, name in rows
-    ]
-
-
-sturdier_than_transformer = partial(_disturbed, rival="transformer")
-sturdier_than_gelu = partial(_disturbed, rival="gelu_late")
-
-
 def one_bit(study: Study) -> list[Finding]:
     rises = [study[f"{arm}_one_bit"] - study[arm] for arm in ("matrix_late", "transformer")]
     matches = no_worse(study["matrix_late_one_bit"], study["transformer"])
     return [matches.about("loss"), lower(*rises).about("rise")]
-
-
-def _at_equal_time(study: Study, *arms: str) -> list[Score]:
-    """When the quickest arm ends. The others are cut short, before their rate has fully decayed."""
-    quickest = min(map(step_cost, arms))
-    return [study.loss_after(arm, quickest / step_cost(arm)) for arm in arms]
-
-
-def behind_per_second(study: Study) -> list[Finding]:
-    return [lower(*_at_equal_time(study, "transformer", "matrix_late"))]
-
-
-def ahead_per_second(study: Study) -> list[Finding]:
-    return [lower(*_at_equal_time(study, "matrix_late", "transformer"))]
-
-
-def triangle_keeps_up(study: Study) -> list[Finding]:
-    return [no_worse(*_at_equal_time(study, "triangle_wrap", "transformer"))]

@@ -10,7 +10,7 @@ from nanopoly.configurator import read_config_file
 from nanopoly.files import save_json
 from nanopoly.lab.report import best_arms
 from paired import mean_and_margin
-from scripts.claims import Claim, _at_equal_time, at_the_better_rate, load_claims
+from scripts.claims import Claim, at_the_better_rate, load_claims
 from scripts.evidence import (
     FAILS,
     HOLDS,
@@ -121,10 +121,20 @@ def test_at_equal_time_only_the_slower_arm_is_cut_short(tmp_path):
     study = store(tmp_path, transformer=[1], triangle_wrap=[1])
     for run in study.stored["runs"]:
         run["history"] = [dict(step=step, val_loss=9 - step / 50) for step in (50, 100, 200)]
-    quick, slow = _at_equal_time(study, "transformer", "triangle_wrap")
     assert step_cost("transformer") == 1 < step_cost("triangle_wrap") < 2
-    assert quick.by_seed == {1: 5}
-    assert slow.by_seed[1] == pytest.approx(9 - 4 / step_cost("triangle_wrap"))
+    gap = 5 - (9 - 4 / step_cost("triangle_wrap"))
+    both_ways = ["transformer < triangle_wrap", "triangle_wrap < transformer"]
+    findings = Claim("", "", ["x"], both_ways, equal_time=True).measure(study)
+    assert [float(f.text) for f in findings] == pytest.approx([gap, -gap], abs=1e-3)
+
+
+def test_a_claim_compares_the_rows_of_a_probe(tmp_path):
+    study = store(tmp_path, a=[1], b=[1])
+    columns = {"a-seed1": {"3 bits: all": "+2.0", "2 bits": "+7.0"}, "b-seed1": {"2 bits": "+3.0"}}
+    save_json(tmp_path / "round.json", dict(probe="round", command=[], columns=columns))
+    compare = ["a | round | 3 bits < b | round | 2 bits", "a | round | 2 bits < b | round | 2 bits"]
+    findings = Claim("", "", ["x"], compare, about=["mixed", "alike"]).measure(study)
+    assert [(f.subject, f.text) for f in findings] == [("mixed", "-1.000"), ("alike", "+4.000")]
 
 
 def test_a_row_has_its_weakest_verdict_and_missing_evidence_is_not_run(tmp_path):
