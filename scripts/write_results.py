@@ -7,12 +7,9 @@ import argparse
 from pathlib import Path
 from statistics import mean
 
-from matplotlib.figure import Figure
-
 from nanopoly.errors import run_command
 from nanopoly.files import load_json
-from nanopoly.lab.plots import COLOURS, plot_study, tidy
-from nanopoly.lab.report import best_arms
+from nanopoly.lab.plots import plot_study
 from nanopoly.lab.tables import format_table
 from scripts.claims import Claim, load_claims
 from scripts.evidence import HOLDS, NOT_RUN, RESULTS, VERDICTS, NotRun, Study, counting
@@ -60,23 +57,6 @@ def _race(race: Study) -> str:
     return format_table([*rows, {"Arm": "counting", "Nats": f"{counting(race.folder):.3f}"}])
 
 
-def _rates(study: Study) -> Figure:
-    figure = Figure(figsize=(6, 3.6), layout="constrained")
-    axes, stored = figure.subplots(), study.stored["runs"]
-    for arm, colour in zip(best_arms(study.stored), COLOURS):
-        runs = [run for run in stored if run["arm"] == arm.name]
-        rates, losses = zip(*((run["learning_rate"], run["best"]["val_loss"]) for run in runs))
-        axes.semilogx(rates, losses, marker="o", color=colour, label=arm.name)
-    axes.set_xticks(rates, [f"{rate:g}" for rate in rates])
-    axes.minorticks_off()
-    axes.legend(frameon=False)
-    lowest = min(run["best"]["val_loss"] for run in stored)
-    axes.set_ylim(lowest - 0.02, lowest + 0.33)  # the worst rates would hide the gaps that matter
-    axes.set_title("The worst losses are off the top", fontsize=10)
-    tidy(axes, "learning rate (the paper's is 0.0003)", "best validation loss (nats), seed 1")
-    return figure
-
-
 def _filled(path: Path, tables: dict[str, str]) -> str:
     text = path.read_text(encoding="utf-8")
     for name, table in tables.items():
@@ -101,12 +81,10 @@ def page() -> str:
 def main(argv: list[str]) -> None:
     argparse.ArgumentParser(description=__doc__).parse_args(argv)
     PAGE.write_text(page(), encoding="utf-8")
-    images = RESULTS.parent / "docs/img"
-    League(RESULTS).figure().savefig(images / "league.png", dpi=130)
+    League(RESULTS).figure().savefig(RESULTS.parent / "docs/img/league.png", dpi=130)
     for path in RESULTS.glob("*/study.json"):
         if not path.parent.name.startswith(("league", "race_")):  # drawn above, or only trials
             plot_study(load_json(path), path.with_suffix(".png"))
-    _rates(Study(RESULTS / "triplu_rates")).savefig(images / "results_triplu_rates.png", dpi=130)
 
 
 if __name__ == "__main__":
