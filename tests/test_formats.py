@@ -50,6 +50,16 @@ def test_a_run_of_format_2_resumes_to_where_it_would_have_gone(tmp_path):
         assert metrics_in(tmp_path)[-1][key] == pytest.approx(unbroken[key], abs=1e-3)
 
 
+def test_a_setting_that_is_newer_than_a_run_cannot_change_its_model(tmp_path):
+    shutil.copy(STORED / "triplu/ckpt.pt", tmp_path)
+    here = dict(dataset=str(STORED / "data"), out_dir=str(tmp_path), init_from="resume")
+    config = Config(**load_checkpoint(tmp_path)["config"] | here | dict(max_iters=40))
+    assert "look_back" not in config.model_args
+    config.model_args["look_back"] = 2
+    with pytest.raises(ValueError, match="cannot resume: look_back was 0 and is now 2. Repeat"):
+        train(config)
+
+
 def test_a_guest_of_format_3_scores_as_it_did_and_resumes(tmp_path):
     folder, layers = ROOT / "tests/format3", str(ROOT / "tests/guest_layers.py")
     data, saved = load_dataset(STORED / "data"), load_checkpoint(folder / "ckpt.pt")
