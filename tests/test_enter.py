@@ -1,13 +1,15 @@
 """study.py --enter, in a league of three tiny layers."""
 
 import math
+import os
 import re
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 import torch
-from commands import ROOT, refusal, run
+from commands import ROOT, posix_only, refusal, run
 from torch.nn import functional as F
 
 from nanopoly import prepare, study
@@ -89,6 +91,22 @@ def test_a_rewritten_swiglu_is_level_with_the_stored_one(rules, tmp_path, launch
     assert trained(launched) == ["new_Apart-seed2"] and standings(capsys) == (rows, remark)
     assert "holds the study 'league'" in refusal(study, rules, TWIN, "--out_dir=results/league")
     assert (tmp_path / "results/league/study.json").read_bytes() == before
+
+
+@pytest.mark.slow
+@posix_only
+def test_an_entry_can_be_trained_by_its_commands(rules, launched, capsys):
+    rounds = []
+    for _ in range(5):  # the check, each key's trials, the seeds, and then nothing
+        with suppress(SystemExit):
+            run(study, rules, TWIN, "--commands")
+        rounds.append(len((commands := capsys.readouterr().out).splitlines()))
+        assert os.system(commands) == 0
+    launched.clear()
+    run(study, rules, TWIN)
+    rows, remark = standings(capsys)
+    assert rounds == [1, 1, 1, 2, 0] and not launched
+    assert rows["new_Apart"][-1] == "within noise" and "stored ones" in remark
 
 
 def shift(path, key, by):
