@@ -121,11 +121,6 @@ def _label(kind: str, options: dict[str, Any]) -> str:
     return ", ".join([kind, *(f"{key} {value}" for key, value in options.items())])
 
 
-def _forward(function: Callable, x: Tensor) -> Tensor:
-    with torch.no_grad():
-        return function(x)
-
-
 def _both_ways(function: Callable, inputs: list, dtype: torch.dtype) -> tuple[Tensor, ...]:
     with torch.autocast(inputs[0].device.type, torch.bfloat16, dtype == torch.bfloat16):
         y = function(inputs[0])
@@ -193,7 +188,7 @@ def _decode(bench: _Bench) -> _Rows:
     kinds += [("tetrahedron", {}), ("triangle", dict(_WRAP, heads=24))]
     layers = [bench.layer("shapes", kind, 384, options).eval() for kind, options in kinds]
     x = torch.randn(1, 384, device=bench.device)
-    times = bench.race([partial(_forward, layer, x) for layer in layers], calls=10)
+    times = bench.race([partial(torch.no_grad()(layer), x) for layer in layers], calls=10)
     for (kind, options), layer, seconds in zip(kinds, layers, times):
         weights = sum(p.numel() for p in layer.parameters())
         linear = sum(p.numel() for name, p in layer.named_parameters() if "proj" in name)
@@ -211,7 +206,7 @@ def _trim(bench: _Bench) -> _Rows:
     for width, rings in [(64, 1), (64, 3), (384, 2), (384, 8)]:
         whole, trimmed = (bench.layer("shapes", "hexconv", width, {}) for _ in range(2))
         x = torch.randn(1024, width, device=bench.device)
-        times = bench.race([partial(_forward, f, x) for f in (whole, trimmed.trim(rings))])
+        times = bench.race([partial(torch.no_grad()(f), x) for f in (whole, trimmed.trim(rings))])
         yield {
             "Layer": f"width {width}, less {rings} of {whole.outer_ring} rings",
             "Outputs kept": f"{len(trimmed.rings) / len(whole.rings):.0%}",

@@ -53,6 +53,7 @@ def test_the_script_runs_from_any_folder(tmp_path):
     "command, expected",
     [
         ("closure", "x ≤ y, x ≤ 0.7, y ≥ 0.3 5 stable yes 0.09467"),
+        ("closure", "AB no (AB + BA)/2 yes A³ yes"),
         ("closure --polygon '0,1 1/2,.5 1, 1'", "your polygon 3 stable"),
         ("pick", "gaps for 0 of 300"),
         ("pick --polygon '0,0 1,0 0,1'", "shape ∣P∣ B naive 4∣P∣ − B − 3"),

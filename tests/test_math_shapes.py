@@ -167,7 +167,7 @@ def test_stable_convex_shapes_can_have_more_than_five_corners(corners):
 
 def test_a_block_triangular_staircase_is_stable():
     staircase = np.kron(np.triu(np.ones((4, 4))), np.ones((3, 3))) > 0
-    assert np.array_equal(experiments._boolean_product(staircase, staircase), staircase)
+    assert np.array_equal(staircase @ staircase, staircase)
 
 
 def test_the_random_search_finds_stable_shapes_with_and_without_slanted_edges():
@@ -208,13 +208,6 @@ def test_causal_masks_stay_causal_and_windows_widen():
         [(0, 0), (0.45, 0), (1, 0.55), (1, 1)]
     )
     assert experiments.receptive_fields(30, 8, 5) == [9, 17, 25, 30, 30]
-
-
-def test_the_jordan_product_keeps_symmetry():
-    a, b = (m + m.T for m in np.random.default_rng(0).integers(-9, 10, (2, 5, 5)))
-    jordan = experiments.jordan_product(a, b)
-    assert np.array_equal(jordan, jordan.T) and not np.array_equal(a @ b, (a @ b).T)
-    assert np.array_equal(experiments.jordan_product(a, a), a @ a)
 
 
 # ---- Pick

@@ -115,7 +115,7 @@ def _closure_facts(seed: int) -> None:
     _table("proved", title, "mask | 1 | 2 | 3 | 4 | 5", fields)
 
     a, b = (m + m.T for m in np.random.default_rng(seed).integers(-9, 10, (2, 6, 6)))
-    products = {"AB": a @ b, "(AB + BA)/2": experiments.jordan_product(a, b), "A³": a @ a @ a}
+    products = {"AB": a @ b, "(AB + BA)/2": (a @ b + b @ a) / 2, "A³": a @ a @ a}
     symmetric = [[name, np.array_equal(m, m.T)] for name, m in products.items()]
     _table("numerical", "Products of random symmetric matrices", "product | symmetric", symmetric)
 

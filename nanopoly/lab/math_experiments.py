@@ -83,16 +83,11 @@ def pattern_matrix(shape: shapes.Polygon, size: int) -> np.ndarray:
     return matrix
 
 
-def _boolean_product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """Where a product of matrices with these nonzeros can be nonzero."""
-    return a.astype(np.float32) @ b.astype(np.float32) > 0
-
-
 def grid_disagreement(vertices: shapes.Vertices, size: int = 201) -> float:
     """The share of entries in which the Boolean product of two real masks differs from R∘R."""
     shape = shapes.polygon(vertices)
     mask, exact = pattern_matrix(shape, size), pattern_matrix(shapes.compose(shape, shape), size)
-    return float(np.mean(_boolean_product(mask, mask) != exact))
+    return float(np.mean(mask @ mask != exact))
 
 
 def receptive_fields(tokens: int, window: int, layers: int) -> list[int]:
@@ -104,14 +99,9 @@ def receptive_fields(tokens: int, window: int, layers: int) -> list[int]:
     mask = (lag >= 0) & (lag <= window)
     heard, fields = lag[-1] == 0, []
     for _ in range(layers):
-        heard = _boolean_product(heard, mask)
+        heard = heard @ mask
         fields.append(int(heard.sum()))
     return fields
-
-
-def jordan_product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """(AB + BA) / 2. Unlike AB it keeps symmetric matrices symmetric, so a triangle stores it."""
-    return (a @ b + b @ a) / 2
 
 
 # ---- Pick
