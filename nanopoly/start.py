@@ -2,7 +2,7 @@
 
 import json
 from contextlib import suppress
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -82,14 +82,15 @@ def changes_since(saved: dict, config: Config, data: Dataset, model: Model) -> d
             f"tokens that {saved['config']['dataset']} did); restore it, or train from scratch"
         )
     fixed = {"model", "seed", "block_size", "optimizer", "decay_all", "weight_bits"}
-    now = full_config(config, model)
-    fixed |= {"activation_bits", *now["model_args"]}
-    # A key that is newer than the run was at its default.
-    defaults = {key.name: key.default for key in fields(model.config)} | vars(Config())
-    before, now = (defaults | s["model_args"] | s for s in (saved["config"], now))
+    fixed |= {"activation_bits", *vars(model.config)}
+    # A key that is newer than the run was at its default. A dataclass keeps those on its class.
+    defaults = {k: x for k, x in vars(type(model.config)).items() if isinstance(x, int | float)}
+    old = vars(Config()) | saved["config"]
+    before, now = (s["model_args"] | s for s in (old, full_config(config, model)))
+    before = defaults | before
     if "'" in json.dumps([before["ffn"], now["ffn"]]):  # a notebook's class, defined again
         before["ffn"], now["ffn"] = (json.dumps(s["ffn"]).replace("'", "") for s in (before, now))
-    keys = [key for key in now if key not in ("model_args", "init_from")]
+    keys = [key for key in now if key in before and key not in ("model_args", "init_from")]
     changed = [key for key in keys if before[key] != now[key]]
     changes = {key: f"{key} was {before[key]!r} and is now {now[key]!r}" for key in changed}
     if refused := [change for key, change in changes.items() if key in fixed]:

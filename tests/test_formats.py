@@ -1,7 +1,7 @@
 """Stored files must open in every release. Add to tests/format*, and never make them again."""
 
 import shutil
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 import pytest
 from commands import ROOT, load_dataset, metrics_in
@@ -9,7 +9,7 @@ from nanopoly.train import train
 
 from nanopoly import guests
 from nanopoly.checkpoint import config_of, load_checkpoint, load_model
-from nanopoly.configurator import Config
+from nanopoly.configurator import Config, model_file
 from nanopoly.files import load_json
 from nanopoly.lab import league
 from nanopoly.lab.report import format_study
@@ -58,6 +58,20 @@ def test_a_setting_that_is_newer_than_a_run_cannot_change_its_model(tmp_path):
     config.model_args["look_back"] = 2
     with pytest.raises(ValueError, match="cannot resume: look_back was 0 and is now 2. Repeat"):
         train(config)
+
+
+def test_a_run_resumes_after_a_model_file_gains_settings(tmp_path, monkeypatch):
+    @dataclass
+    class Edited(model_file("triplu").GPTConfig):
+        size: int = 3
+        windows: tuple = (1, 2)
+        extras: list = field(default_factory=list)
+
+    monkeypatch.setattr(model_file("triplu"), "GPTConfig", Edited)
+    shutil.copy(STORED / "triplu/ckpt.pt", tmp_path)
+    here = dict(dataset=str(STORED / "data"), out_dir=str(tmp_path), init_from="resume")
+    config = Config(**load_checkpoint(tmp_path)["config"] | here | dict(max_iters=40))
+    assert train(config)["step"] == 40
 
 
 def test_a_guest_of_format_3_scores_as_it_did_and_resumes(tmp_path):
