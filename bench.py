@@ -188,7 +188,8 @@ def _decode(bench: _Bench) -> _Rows:
     kinds += [("tetrahedron", {}), ("triangle", dict(_WRAP, heads=24))]
     layers = [bench.layer("shapes", kind, 384, options).eval() for kind, options in kinds]
     x = torch.randn(1, 384, device=bench.device)
-    times = bench.race([partial(torch.no_grad()(layer), x) for layer in layers], calls=10)
+    with torch.no_grad():
+        times = bench.race([partial(layer, x) for layer in layers], calls=10)
     for (kind, options), layer, seconds in zip(kinds, layers, times):
         weights = sum(p.numel() for p in layer.parameters())
         linear = sum(p.numel() for name, p in layer.named_parameters() if "proj" in name)
@@ -206,7 +207,8 @@ def _trim(bench: _Bench) -> _Rows:
     for width, rings in [(64, 1), (64, 3), (384, 2), (384, 8)]:
         whole, trimmed = (bench.layer("shapes", "hexconv", width, {}) for _ in range(2))
         x = torch.randn(1024, width, device=bench.device)
-        times = bench.race([partial(torch.no_grad()(f), x) for f in (whole, trimmed.trim(rings))])
+        with torch.no_grad():
+            times = bench.race([partial(f, x) for f in (whole, trimmed.trim(rings))])
         yield {
             "Layer": f"width {width}, less {rings} of {whole.outer_ring} rings",
             "Outputs kept": f"{len(trimmed.rings) / len(whole.rings):.0%}",

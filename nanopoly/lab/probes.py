@@ -74,9 +74,9 @@ class Subject:
                 undo.callback(tensor.copy_, tensor.clone())
                 tensor.copy_(value)
             for module, change in (inputs or {}).items():
-                undo.enter_context(module.register_forward_pre_hook(lambda _, x, f=change: f(*x)))
+                undo.enter_context(_before(module, change))
             for module, change in (outputs or {}).items():
-                undo.enter_context(module.register_forward_hook(lambda _, x, y, f=change: f(y)))
+                undo.enter_context(_after(module, change))
             return self.loss(self.model) - baseline
 
     def mean_squares(self, inputs: list[nn.Module], outputs: list[nn.Module]) -> list[Tensor]:
@@ -90,6 +90,14 @@ class Subject:
         watchers = [partial(watch, index) for index in range(len(totals))]
         self.rise(None, dict(zip(inputs, watchers)), dict(zip(outputs, watchers[len(inputs) :])))
         return [total / (len(self.tokens) - 1) for total in totals]
+
+
+def _before(module: nn.Module, change: _Change) -> Any:
+    return module.register_forward_pre_hook(lambda _, args: change(args[0]))
+
+
+def _after(module: nn.Module, change: _Change) -> Any:
+    return module.register_forward_hook(lambda _, args, output: change(output))
 
 
 def _zeroing(features: Tensor) -> _Change:
