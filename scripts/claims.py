@@ -40,18 +40,22 @@ class Claim:
             return globals()[self.function](*studies)
 
         def score(side: str, rival: str) -> Score:
-            place, *row = side.split(" | ")
+            place, *probed = side.split(" | ")
             name, _, arm = place.rpartition("/")
             study = studies[self.studies.index(name) if name else 0]
+            if probed:
+                probe, row = probed
+                return study.probe(probe, arm, row)
             if self.equal_time:  # the slower arm is cut short, before its rate has fully decayed
                 return study.loss_after(arm, min(step_cost(rival) / step_cost(arm), 1))
-            return study.probe(row[0], arm, row[1]) if row else study[arm]
+            return study[arm]
 
         is_level = partial(level, tolerance=self.tolerance)
         tests: dict[str, Callable[..., Finding]] = {"<": lower, "=": is_level, "<=": no_worse}
         parsed = (re.split(" (<|=|<=) ", line) for line in self.compare)
         findings = [tests[sign](score(a, b), score(b, a)) for a, sign, b in parsed]
-        return list(map(Finding.about, findings, self.about)) or findings
+        subjects = self.about or [finding.subject for finding in findings]
+        return [finding.about(name) for finding, name in zip(findings, subjects, strict=True)]
 
 
 def load_claims() -> dict[str, list[Claim]]:
@@ -128,6 +132,14 @@ def mixed_precision(study: Study) -> list[Finding]:
     mixed = study.probe("round", "cube", "3 bits: FFN weights, input projections at 8")
     uniform = study.probe("round", "swiglu", "3 bits: FFN weights")
     return [lower(study["cube"] + mixed, study["swiglu"] + uniform)]
+
+
+def uniform_precision(study: Study) -> list[Finding]:
+    def cost(plan: str) -> Score:
+        label = f"output projections, centre to edge in thirds: {plan}"
+        return study.probe("round", "hexconv", label).named(plan.replace(", ", "/"))
+
+    return [no_worse(cost("3, 3, 3"), cost(plan)) for plan in ("4, 3, 2", "2, 3, 4")]
 
 
 def _outer_and_random(study: Study, arm: str) -> tuple[Score, Score]:

@@ -4,6 +4,7 @@ import math
 import re
 import shlex
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -140,24 +141,18 @@ def lower(a: Score, b: Score) -> Finding:
     return Finding(text, verdict, f"{a.name} vs {b.name}")
 
 
-def level(a: Score, b: Score, tolerance: float = PAGE_NOISE) -> Finding:
+def level(a: Score, b: Score, tolerance: float = PAGE_NOISE, or_lower: bool = False) -> Finding:
     """The claim that `a` matches `b`. A wide interval around zero does not show that."""
     if broken := _diverged(a, b):
-        return Finding(broken, FAILS)
+        return lower(a, b) if or_lower else Finding(broken, FAILS)
     text, gap, margin = _compare(a, b)
-    near, far = abs(gap) - (margin or 0), abs(gap) + (margin or 0)
-    verdict = HOLDS if far <= tolerance else FAILS if near > tolerance else NOISE
-    return Finding(f"level? {text}", verdict, f"{a.name} vs {b.name}")
+    excess, question = (gap, "no worse") if or_lower else (abs(gap), "level")
+    least, most = excess - (margin or 0), excess + (margin or 0)
+    verdict = HOLDS if most <= tolerance else FAILS if least > tolerance else NOISE
+    return Finding(f"{question}? {text}", verdict, f"{a.name} vs {b.name}")
 
 
-def no_worse(a: Score, b: Score) -> Finding:
-    """The claim that `a` is level with `b`, or below it by any amount."""
-    if _diverged(a, b):
-        return lower(a, b)
-    text, gap, margin = _compare(a, b)
-    best, worst = gap - (margin or 0), gap + (margin or 0)
-    verdict = HOLDS if worst <= PAGE_NOISE else FAILS if best > PAGE_NOISE else NOISE
-    return Finding(f"no worse? {text}", verdict, f"{a.name} vs {b.name}")
+no_worse = partial(level, or_lower=True)
 
 
 def _diverged(*scores: Score) -> str:

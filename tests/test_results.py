@@ -135,6 +135,8 @@ def test_a_claim_compares_the_rows_of_a_probe(tmp_path):
     compare = ["a | round | 3 bits < b | round | 2 bits", "a | round | 2 bits < b | round | 2 bits"]
     findings = Claim("", "", ["x"], compare, about=["mixed", "alike"]).measure(study)
     assert [(f.subject, f.text) for f in findings] == [("mixed", "-1.000"), ("alike", "+4.000")]
+    with pytest.raises(ValueError, match="shorter"):  # or the comparison that fails would be lost
+        Claim("", "", ["x"], compare, about=["mixed"]).measure(study)
 
 
 def test_a_row_has_its_weakest_verdict_and_missing_evidence_is_not_run(tmp_path):
