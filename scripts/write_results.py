@@ -5,18 +5,15 @@ results/README.md is written by hand, apart from what is between <!-- NAME --> a
 
 import argparse
 from pathlib import Path
-from statistics import mean
 
 from nanopoly.errors import run_command
 from nanopoly.files import load_json
 from nanopoly.lab.plots import plot_study
-from nanopoly.lab.tables import format_table
 from scripts.claims import Claim, load_claims
-from scripts.evidence import HOLDS, NOT_RUN, RESULTS, VERDICTS, NotRun, Study, counting
+from scripts.evidence import HOLDS, NOT_RUN, RESULTS, VERDICTS, NotRun, Study
 from scripts.standings import League
 
 PAGE = RESULTS / "README.md"
-_RACERS = {"nanogpt": "GELU MLP", "sprint": "TriPLU", "dash": "TriPLU", "dash_swiglu": "SwiGLU"}
 
 
 def _row(claim: Claim, results: Path, commands: dict[str, str]) -> list[str]:
@@ -43,20 +40,6 @@ def _claims(claims: list[Claim], commands: dict[str, str]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
-def _race(race: Study) -> str:
-    seconds = {arm: mean(run["process_seconds"] for run in race.runs(arm)) for arm in _RACERS}
-    rows = [
-        {
-            "Arm": arm,
-            "FFN": ffn,
-            "Nats": f"{mean(race[arm].by_seed.values()):.3f}",
-            "Seconds": f"{seconds[arm]:.1f}",
-        }
-        for arm, ffn in _RACERS.items()
-    ]
-    return format_table([*rows, {"Arm": "counting", "Nats": f"{counting(race.folder):.3f}"}])
-
-
 def _filled(path: Path, tables: dict[str, str]) -> str:
     text = path.read_text(encoding="utf-8")
     for name, table in tables.items():
@@ -75,7 +58,7 @@ def page() -> str:
     tables = {name: _claims(claims, commands) for name, claims in load_claims().items()}
     tables["commands"] = "<br>\n".join(f"[`{line}`]({study})" for line, study in commands.items())
     tables |= dict(league=league.headline(), finals=league.finals())
-    return _filled(PAGE, tables | dict(race=_race(Study(RESULTS / "race"))))
+    return _filled(PAGE, tables)
 
 
 def main(argv: list[str]) -> None:

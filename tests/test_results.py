@@ -18,6 +18,7 @@ from scripts.evidence import (
     NOT_RUN,
     Score,
     Study,
+    counting,
     level,
     lower,
     no_worse,
@@ -198,6 +199,15 @@ def test_the_tables_written_by_hand_hold_the_stored_figures(folder):
         loss = statistics.mean(arm.best_losses("nats").values())
         gap, margin = mean_and_margin(arm.differences(baseline, "nats"), arm.comparisons)
         assert f"| {loss:.3f} | {gap:+.3f} ± {margin:.3f} |" in PAGE.read_text(encoding="utf-8")
+
+
+def test_the_races_table_holds_the_stored_figures():
+    race, text = Study(ROOT / "results/race"), PAGE.read_text(encoding="utf-8")
+    for arm in best_arms(race.stored):
+        loss = statistics.mean(arm.best_losses("nats").values())
+        seconds = statistics.mean(run["process_seconds"] for run in arm.runs)
+        assert re.search(rf"\| {arm.name} .*\| {loss:.3f} \| {seconds:.1f} ", text)
+    assert re.search(rf"\| counting .*\| {counting(race.folder):.3f} ", text)
 
 
 def test_only_what_is_between_a_tables_markers_is_replaced(tmp_path):
