@@ -2,6 +2,7 @@ import argparse
 import importlib
 import re
 import shlex
+import shutil
 from pathlib import Path
 
 import pytest
@@ -43,8 +44,9 @@ def test_a_command_takes_the_words_that_the_manual_shows(name, words, tmp_path, 
         raise Accepted
 
     monkeypatch.chdir(tmp_path)
-    for folder in ("out/quickstart", "results", "docs/img"):
+    for folder in ("out/quickstart", "results", "docs/img", "tests"):
         Path(folder).mkdir(parents=True)
+    shutil.copy(ROOT / "tests/guest_layers.py", "tests")
     Path("squashed.py").write_text("base = 'quickstart.py'")
     examples = re.findall(r"(?s)```python\n(.*?)```", GUEST_PAGE.read_text(encoding="utf-8"))
     Path("mine.py").write_text(examples[0], encoding="utf-8")
