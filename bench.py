@@ -167,7 +167,7 @@ def _widths(bench: _Bench) -> _Rows:
 def _against_the_mlp(bench: _Bench, layers: list[tuple[str, str, dict, int]]) -> _Rows:
     """Of (model file, kind, options, width for each head), in the quickest mode."""
     tokens, compiled = 1024 if bench.device.type == "cpu" else 16384, bench.modes[-1]
-    dtype = choose_dtype(bench.dtype, bench.device, bool(compiled))
+    dtype = choose_dtype(bench.dtype, bench.device, bool(compiled), narrow=False)
     for model, kind, options, per_head in layers:
         row = {"Layer": _label(kind, options) + f", a head for each {per_head}" * bool(per_head)}
         for width in (384, 768):

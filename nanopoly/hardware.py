@@ -65,12 +65,13 @@ class Machine:
         return f"{self.device}, {str(self.dtype).removeprefix('torch.')}, {compiling}"
 
 
-def choose_machine(config: Config, model: torch.nn.Module) -> Machine:
+def choose_machine(config: Config, model: Any) -> Machine:
     device, (rank, world) = choose_device(config.device), rank_and_world()
     if config.batch_size * config.gradient_accumulation_steps % world:
         raise ValueError(f"batch_size × gradient_accumulation_steps must be a multiple of {world}")
     why_not = why_not_compile(config, device, sum(p.numel() for p in model.parameters()))
-    dtype = choose_dtype(config.dtype, device, compiled=not why_not)
+    narrow = bool(model.config.n_embd) and model.config.n_embd < 32 * model.config.n_head
+    dtype = choose_dtype(config.dtype, device, compiled=not why_not, narrow=narrow)
     return Machine(device, dtype, why_not, config.compile == "blocks", rank, world)
 
 
@@ -110,14 +111,15 @@ def why_not_compile(config: Config, device: torch.device, n_parameters: int) -> 
     return None
 
 
-def choose_dtype(name: str, device: torch.device, compiled: bool) -> torch.dtype:
+def choose_dtype(name: str, device: torch.device, compiled: bool, narrow: bool) -> torch.dtype:
     """By default bfloat16 only where the hardware multiplies it; elsewhere it is slower."""
     if name != "auto":
         return getattr(torch, name)
     if device.type == "cuda":
         native = torch.cuda.get_device_capability(device) >= (8, 0)
-    else:  # on a CPU it takes AMX, and a compiler to fuse the casts
-        native = device.type == "cpu" and compiled and torch.cpu._is_amx_tile_supported()
+    else:  # a compiler fuses the casts. Without AMX, narrow heads make attention slower
+        avx = torch.cpu._is_avx512_bf16_supported() and not narrow
+        native = device.type == "cpu" and compiled and (avx or torch.cpu._is_amx_tile_supported())
     return torch.bfloat16 if native else torch.float32
 
 

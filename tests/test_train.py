@@ -631,12 +631,31 @@ def test_only_long_cpu_runs_compile_by_default():
     assert not compiles("quickstart.py", 250_000)
 
 
+@pytest.mark.parametrize(
+    "instructions, compiled, shape, expected",
+    [
+        ("avx512_bf16", True, dict(n_embd=64, n_head=2), torch.bfloat16),
+        ("avx512_bf16", True, dict(model="pyramid"), torch.bfloat16),
+        ("avx512_bf16", True, dict(n_embd=64, n_head=4), torch.float32),
+        ("avx512_bf16", False, dict(n_embd=64, n_head=2), torch.float32),
+        ("avx512_bf16 amx_tile", True, dict(n_embd=64, n_head=4), torch.bfloat16),
+        ("", True, dict(n_embd=64, n_head=2), torch.float32),
+    ],
+)
+def test_a_cpus_default_precision(instructions, compiled, shape, expected, monkeypatch):
+    for name in ("avx512_bf16", "amx_tile"):
+        monkeypatch.setattr(torch.cpu, f"_is_{name}_supported", lambda n=name: n in instructions)
+    monkeypatch.setattr(hardware, "why_not_compile", lambda *_: None if compiled else "as asked")
+    config = load_config(overrides=dict(shape, device="cpu"))
+    assert hardware.choose_machine(config, build_model(config, 20)).dtype == expected
+
+
 def test_apple_and_windows_run_uncompiled(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.mps, "is_available", lambda: True)
     device = hardware.choose_device()
     assert device.type == "mps" and "MPS" in hardware.why_not_compile(Config(), device, 10**9)
-    assert hardware.choose_dtype("auto", device, compiled=False) == torch.float32
+    assert hardware.choose_dtype("auto", device, True, narrow=False) == torch.float32
     monkeypatch.setattr(sys, "platform", "win32")
     assert "Windows" in hardware.why_not_compile(Config(), torch.device("cpu"), 10**9)
 
