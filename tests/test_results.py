@@ -8,7 +8,7 @@ from commands import ROOT
 
 from nanopoly.configurator import read_config_file
 from nanopoly.files import save_json
-from nanopoly.lab.report import best_arms
+from nanopoly.lab.report import best_arms, format_study
 from paired import mean_and_margin
 from scripts.claims import Claim, at_the_better_rate, load_claims
 from scripts.evidence import (
@@ -199,6 +199,13 @@ def test_the_tables_written_by_hand_hold_the_stored_figures(folder):
         loss = statistics.mean(arm.best_losses("nats").values())
         gap, margin = mean_and_margin(arm.differences(baseline, "nats"), arm.comparisons)
         assert f"| {loss:.3f} | {gap:+.3f} ± {margin:.3f} |" in PAGE.read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize("change", [dict(compiled=True), dict(dtype="bfloat16")])
+def test_a_study_says_when_its_runs_were_not_trained_alike(change):
+    study = Study(ROOT / "results/race").stored
+    mixed = study | dict(runs=[study["runs"][0] | change, *study["runs"][1:]])
+    assert "Only some runs" in format_study(mixed) and "Only some runs" not in format_study(study)
 
 
 def test_the_races_table_holds_the_stored_figures():

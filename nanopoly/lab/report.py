@@ -104,6 +104,8 @@ def format_study(study: dict[str, Any]) -> str:
         parts.append(f"Judged with a start of their own, and not the host's: {', '.join(own)}.")
     if len({run.get("compiled") for run in study["runs"] if run["step"]}) > 1:
         parts.append("Only some runs were compiled. For times that compare, set --compile.")
+    if len({run.get("dtype") for run in study["runs"] if run["step"]}) > 1:
+        parts.append("Only some runs trained in bfloat16. For one precision, set --dtype.")
     for key, tried in study.get("tuning", {}).items():
         parts.append(f"Tuning {escape(key)}: best loss on seed {study['tuning_seed']} alone.")
         parts.append(format_table(_tuning_rows(tried)))
