@@ -191,7 +191,9 @@ def test_every_interval_that_the_front_page_quotes_is_a_stored_result():
 
 
 @pytest.mark.parametrize(
-    "folder", ["shakespeare_final", "league_polynorm", "league_xielu", "league_rewritten"]
+    "folder",
+    ["shakespeare_final", "shakespeare_best_parts"]
+    + ["league_polynorm", "league_xielu", "league_rewritten"],
 )
 def test_the_tables_written_by_hand_hold_the_stored_figures(folder):
     baseline, *others = best_arms(Study(ROOT / "results" / folder).stored)
