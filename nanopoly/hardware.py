@@ -117,7 +117,7 @@ def choose_dtype(name: str, device: torch.device, compiled: bool, narrow: bool) 
         return getattr(torch, name)
     if device.type == "cuda":
         native = torch.cuda.get_device_capability(device) >= (8, 0)
-    else:  # for long runs. Without AMX each head costs extra, which a narrow model cannot repay
+    else:  # short runs are uncompiled, and gain little. Without AMX, `narrow` models are slower
         avx = torch.cpu._is_avx512_bf16_supported() and not narrow
         native = device.type == "cpu" and compiled and (avx or torch.cpu._is_amx_tile_supported())
     return torch.bfloat16 if native else torch.float32
