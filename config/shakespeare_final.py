@@ -1,6 +1,6 @@
 """Which layer wins once the models beat a table of counts? The rules were fixed before any run.
 
-1. Four layers sit in the recipe of shakespeare_best.py, for its number of steps, each with the
+1. Four layers sit in the recipe of shakespeare_base.py, for its number of steps, each with the
    weights of a 4× MLP to within 2%. Each starts by the α rule (rescale=1).
 2. That recipe was found with TriPLU, so every layer gets the same tuning, on seed 0: three rates a
    factor of 2 apart, widened until the best is not at an edge. Nothing else is tuned.
@@ -13,7 +13,7 @@
 Cost: about 25 runs, of 5 minutes on one CPU core.
 """
 
-base = "shakespeare_best.py"
+base = "shakespeare_base.py"
 tune = {"learning_rate": [2.5e-3, 5e-3, 1e-2]}
 corrected = True
 arms = {
