@@ -195,6 +195,7 @@ FFNS: dict[str, Callable[..., nn.Module]] = {
     "swiglu": partial(Gated, F.silu),
     "geglu": partial(Gated, F.gelu),
     "triplu": partial(Product, degree=3),
+    "bilinear": partial(Product, degree=2),
     "product": Product,
     "gated_product": GatedProduct,
     "power": Power,
