@@ -28,10 +28,11 @@ import torch
 from torch import Tensor, nn
 
 from nanopoly import train
-from nanopoly.configurator import Config, load_config, model_file, read_config_file
+from nanopoly.configurator import Config, load_config, read_config_file
 from nanopoly.errors import run_command
 from nanopoly.hardware import choose_device, choose_dtype, repeatable, tf32, why_not_compile
 from nanopoly.lab.tables import format_table
+from nanopoly.models import model_file
 
 _Job = Callable[[], object]
 _Rows = Iterator[dict[str, str]]
@@ -167,7 +168,7 @@ def _widths(bench: _Bench) -> _Rows:
 def _against_the_mlp(bench: _Bench, layers: list[tuple[str, str, dict, int]]) -> _Rows:
     """Of (model file, kind, options, width for each head), in the quickest mode."""
     tokens, compiled = 1024 if bench.device.type == "cpu" else 16384, bench.modes[-1]
-    dtype = choose_dtype(bench.dtype, bench.device, bool(compiled), narrow=False)
+    dtype = choose_dtype(bench.dtype, bench.device)
     for model, kind, options, per_head in layers:
         row = {"Layer": _label(kind, options) + f", a head for each {per_head}" * bool(per_head)}
         for width in (384, 768):
@@ -243,7 +244,9 @@ def _time_the_loop(config: Config) -> np.ndarray:
     def stopwatch(*parts: Any) -> Iterator[Any]:
         with repeatable(device), tf32(device, allowed=True):
             log()
-            yield SimpleNamespace(step=0, log=log, exit_if_asked=lambda: None, result={})
+            yield SimpleNamespace(
+                step=0, counted=iter, log=log, exit_if_asked=lambda: None, result={}
+            )
 
     with mock.patch.object(train, "open_run", stopwatch):
         train.train(config)

@@ -1,12 +1,28 @@
-"""A GPT whose hidden state is a shrinking hexagon, its flat baseline, and their layers.
+"""A GPT whose hidden state is a hexagon that shrinks with depth, like the floors of a pyramid.
 
-This is section 6 of Simon Strandgaard's "Can square matrices be replaced by n-gons?"
-(github.com/neoneye/vibe-coding-lab), called "the page" below. A layer with a fast path states its
-idea in `formula`, as plain autograd. The file needs only torch.
+         o o o o
+        o o o o o          o o o
+       o o o o o o        o o o o          o o
+      o o o o o o o  ->  o o o o o   ->   o o o
+       o o o o o o        o o o o          o o
+        o o o o o          o o o
+         o o o o
+        469 cells        127 cells       37 cells     (far fewer are drawn)
+      of 2 channels    of 6 channels  of 16 channels
+      blocks 1 and 2   blocks 3 and 4  blocks 5 and 6
+
+A token's features are the channels of all the cells. Between two levels, a bottleneck merges every
+three cells into one. Attention is as usual, and the feed-forward layers multiply.
+
+This is section 6 of the n-gon article, which is Simon Strandgaard's "Can square matrices be
+replaced by n-gons?" (github.com/neoneye/vibe-coding-lab). The file needs only torch.
 
     pyramid = GPT(GPTConfig(vocab_size=65, block_size=64, ffn=[None, None] + ["matrix"] * 4))
-    baseline = GPT(GPTConfig(vocab_size=65, block_size=64, n_embd=184, attn_width=128, ffn="mlp"))
-    layer = FFNS["matrix"](384)  # (..., 384) -> (..., 384), with as many weights as a 4x MLP
+    flat = GPT(GPTConfig(vocab_size=65, block_size=64, n_embd=184, attn_width=128, ffn="mlp"))
+    layer = FFNS["matrix"](384)  # (..., 384) -> (..., 384), with as many weights as a 4× MLP
+
+Where a class has a method called `formula`, that method states its idea. Training runs a faster
+form of the same sums, from the end of this file.
 """
 
 import inspect
@@ -14,223 +30,271 @@ import itertools
 import math
 import random
 from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cache, lru_cache, reduce
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-# --------------------------------------------------------------------------------- matrix products
+# ---- The pyramid ----
 
 
-class Matrix(nn.Module):
-    """The token as a matrix M = Ax, multiplied by itself:  y = C (M @ M) / sqrt(side).
+class Level(NamedTuple):
+    """One floor of the pyramid: a hexagon with so many channels in each cell."""
 
-        . . | .
-        - - o -      out[y][x] = row (y + dy) . column (x + dx)
-        . . | .
-
-    Training takes (dx, dy) from offsets in turn; evaluation takes the first.
-    """
-
-    def __init__(
-        self, n_embd: int, side: int | None = None, offsets: Sequence[Sequence[int]] = ((0, 0),)
-    ) -> None:
-        super().__init__()
-        self.side = m = _matrix_side(side, n_embd)
-        self.proj_in = nn.Linear(n_embd, m * m, bias=False)
-        self.proj_out = nn.Linear(m * m, n_embd, bias=False)
-        self.states = _States(_rows("offsets", offsets, "(x, y)"))
-        self.shifts, self.multiplications = bool(self.states.table.any()), m**3
-
-    def forward(self, tokens: Tensor) -> Tensor:
-        M = self.proj_in(tokens).unflatten(-1, (self.side, self.side))
-        out = M @ M
-        if self.shifts:
-            (y, x), (dx, dy) = _grid(M), self.states(M)
-            out = _read(out, y + dy, x + dx)
-        return self.proj_out(out.flatten(-2) * self.side**-0.5)
+    radius: int
+    channels: int
 
     @property
-    def n_states(self) -> int:
-        return len(self.states.table)
+    def width(self) -> int:
+        return _hexagon_size(self.radius) * self.channels
 
 
-def _grid(M: Tensor) -> tuple[Tensor, Tensor]:
-    """The row y and the column x of every cell."""
-    x = torch.arange(M.size(-1), device=M.device)
-    return x[:, None], x[None, :]
+# The n-gon article's three levels, and the size that it gives each family of layers there.
+_LEVELS = {
+    Level(radius=12, channels=2): dict(triangle=50, square=41, matrix=10, hex=4),
+    Level(radius=6, channels=6): dict(triangle=65, square=53, matrix=11, hex=3),
+    Level(radius=3, channels=16): dict(triangle=85, square=67, matrix=13, hex=2),
+}
 
 
-def _read(M: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
-    """M[..., rows, columns], wrapping at the edges. gather has the quickest backward pass."""
-    m = M.size(-1)
-    index = rows % m * m + columns % m
-    picked = M.flatten(-2).gather(-1, index.flatten().expand(*M.shape[:-2], -1))
-    return picked.unflatten(-1, index.shape)
+class _Bottleneck(nn.Module):
+    """Merge every three cells of the fine hexagon into one cell of the coarse hexagon.
 
+         o           The three are (q, r), (q + 1, r) and (q, r + 1), where 3 divides q - r.
+        o o  ->  O   Such triangles tile the grid, and form a coarser grid of the same kind.
 
-class Staircase(Matrix):
-    """A matrix product whose rows and columns are stairs: run cells along, then rise across.
-
-        o o . . . .      f(k) = tilt * rise * (k // run)
-        . . o o . .      out[y][x] = sum over k of M[y + f(k)][k] M[k][x - f(k)] / sqrt(side)
-        . . . . o o
-
-    anchor="cell" slides both paths until they pass through the cell that they compute.
-    Training takes the tilt from tilts in turn; evaluation takes the first.
+    One small linear map serves all the triangles. Fine cells that no coarse cell reads are dropped,
+    and a cell that is read outside the fine hexagon counts as zero.
     """
 
-    def __init__(
-        self,
-        n_embd: int,
-        side: int | None = None,
-        run: int = 2,
-        rise: int = 1,
-        tilts: Sequence[int] = (1, -1),
-        anchor: str = "edge",
-    ) -> None:
-        super().__init__(n_embd, side)
-        _one_of("anchor", anchor, ("edge", "cell"))
-        if not isinstance(tilts, list | tuple) or not tilts:
-            raise ValueError(f"tilts must be a list of one or more of -1, 0 and 1, not {tilts!r}")
-        for tilt in tilts:
-            _one_of("a tilt", tilt, (-1, 0, 1))
-        self.run, self.rise, self.anchor = _whole("run", run), _whole("rise", rise), anchor
-        self.states = _States(torch.tensor(tilts, device="cpu"))
+    def __init__(self, fine: Level, coarse: Level) -> None:
+        super().__init__()
+        fine_cells = _hexagon(fine.radius)
+        # The triangle at (q, r) becomes the coarse cell (u, v). This is the way back.
+        bases = [(u - v, u + 2 * v) for u, v in _hexagon(coarse.radius)]
+        triangles = [[(q, r), (q + 1, r), (q, r + 1)] for q, r in bases]
+        self.channels = fine.channels
+        self.corners = _numbers(fine_cells, triangles)  # (coarse cell, 3)
+        self.triangles = _cell_reader(self.corners, len(fine_cells))  # for the fast form
+        self.merge = _CellLinear(len(bases), 3 * fine.channels, coarse.channels, shared=True)
+        self.bias = nn.Parameter(torch.zeros(len(bases), coarse.channels))
+        self.norm = nn.LayerNorm(coarse.width)
+        # Studies count each matrix once, but this one is used for every coarse cell.
+        self.multiplications = (len(bases) - 1) * self.merge.weight.numel()
 
-    def forward(self, tokens: Tensor) -> Tensor:
-        M = self.proj_in(tokens).unflatten(-1, (self.side, self.side))
-        y, x = _grid(M)
-        fy, fx = (self.states(M) * self.rise * (k // self.run) for k in (y, x))
-        out = _read(M, y + fx, x) @ _read(M, y, x - fy)  # with the stairs straightened
-        if self.anchor == "cell":
-            out = _read(out, y - fx, x + fy)
-        return self.proj_out(out.flatten(-2) * self.side**-0.5)
+    def formula(self, x: Tensor) -> Tensor:
+        """(..., fine width) -> (..., coarse width)"""
+        n_cells = x.size(-1) // self.channels
+        three_cells = _read_cells(x, self.corners, n_cells)  # (..., coarse cell, 3 * channels)
+        return F.linear(three_cells, self.merge.weight).flatten(-2)
+
+    def forward(self, x: Tensor) -> Tensor:
+        merged = self.formula(x) if _needs_formula(x) else _merge_with_tokens_last(self, x)
+        return self.norm(merged + self.bias.flatten())
 
 
-class Local(Matrix):
-    """A matrix product cut down to a cross, by default about a third of the side long.
-
-        . | . .      out[y][x] = sum over |d| <= reach of M[y][x + d] M[y + d][x]
-        - o - .                  / sqrt(2 reach + 1)
-        . | . .
-
-    An offset (dx, dy) moves the whole cross (move="result"), or takes the two arms from row y + dy
-    and column x + dx (move="arms"). Training takes the offsets in turn; evaluation takes the first.
-    """
-
-    def __init__(
-        self,
-        n_embd: int,
-        side: int | None = None,
-        offsets: Sequence[Sequence[int]] = ((0, 0),),
-        move: str = "result",
-        reach: int | None = None,
-    ) -> None:
-        super().__init__(n_embd, side, offsets)
-        _one_of("move", move, ("result", "arms"))
-        self.move, self.reach = move, round((self.side / 3 - 1) / 2) if reach is None else reach
-        if 2 * _whole("reach", self.reach, least=0) >= self.side:
-            raise ValueError(f"reach must be below half of the side, {self.side}, not {reach}")
-        self.multiplications = self.side**2 * (2 * self.reach + 1)
-
-    def forward(self, tokens: Tensor) -> Tensor:
-        M = self.proj_in(tokens).unflatten(-1, (self.side, self.side))
-        (y, x), (dx, dy) = _grid(M), self.states(M)
-        if self.move == "arms":
-            rows, columns = map(_tokens_last, (_read(M, y + dy, x), _read(M, y, x + dx)))
-        else:
-            rows = columns = _tokens_last(_read(M, y + dy, x + dx) if self.shifts else M)
-        window = range(-self.reach, self.reach + 1)
-        out = reduce(torch.add, (rows.roll(-d, 1) * columns.roll(-d, 0) for d in window))
-        return self.proj_out((out * len(window) ** -0.5).flatten(0, 1).T).view(tokens.shape)
+def _hexagon(radius: int) -> dict[tuple[int, int], int]:
+    """Number the cells (q, r) of a hexagon, by q and then r. A hidden state has this order."""
+    axis = range(-radius, radius + 1)
+    cells = [(q, r) for q in axis for r in axis if abs(q + r) <= radius]
+    return {cell: number for number, cell in enumerate(cells)}
 
 
-class Queens(Matrix):
-    """A matrix product that keeps only the cells (y, p[y]) of queens that do not attack each other.
-
-    . Q . .      sides=1 masks the left factor:   out[y][x] = M[y][p[y]] M[p[y]][x]
-    . . . Q      sides=2 masks both, which leaves only x = p[p[y]].
-    Q . . .
-    . . Q .      Each block draws p from a pool at every step, unless placement fixes the entry.
-    """
-
-    def __init__(
-        self, n_embd: int, side: int | None = None, sides: int = 1, placement: int | None = None
-    ) -> None:
-        side = _matrix_side(side, n_embd, most=64)
-        super().__init__(n_embd, side)
-        _one_of("sides", sides, (1, 2))
-        pool = _queens_pool(_whole("a queens mask's side", side, least=4))
-        if placement is not None:
-            pool = [pool[_whole("placement", placement, least=0, most=len(pool) - 1)]]
-        self.states = _States(torch.tensor(pool, device="cpu"), "random_per_block")
-        self.sides, self.multiplications = sides, side**2 if sides == 1 else side
-
-    def forward(self, tokens: Tensor) -> Tensor:
-        M = self.proj_in(tokens).unflatten(-1, (self.side, self.side))
-        (y, x), p = _grid(M), self.states(M)
-        out = _read(M, y, p[y]) * _read(M, p[y], x)
-        if self.sides == 2:
-            out = out * (x == p[p[y]])
-        return self.proj_out(out.flatten(-2))
+def _hexagon_size(radius: int) -> int:
+    return 3 * radius * (radius + 1) + 1
 
 
-@cache
-def _queens_pool(side: int) -> list[tuple[int, ...]]:
-    """At least 200 placements that cover every cell between them; below side 9, all there are."""
-    if side < 9:
-        return [
-            p
-            for p in itertools.permutations(range(side))
-            if all(len({x + slope * y for y, x in enumerate(p)}) == side for slope in (1, -1))
-        ]
-    rng, pool = random.Random(side), set[tuple[int, ...]]()
-    bare = set(itertools.product(range(side), repeat=2))
-    while bare or len(pool) < 200:
-        y, x = min(bare) if bare else (rng.randrange(side), rng.randrange(side))
-        if placement := _try_queens(side, y, x, rng):
-            pool.add(placement)
-            bare -= set(enumerate(placement))
-    return rng.sample(sorted(pool), len(pool))
+def _numbers(cells: dict[tuple[int, int], int], groups: list[list[tuple[int, int]]]) -> Tensor:
+    """The numbers of the cells in each group. A cell outside the hexagon gets len(cells)."""
+    outside = len(cells)
+    numbers = [[cells.get(cell, outside) for cell in group] for group in groups]
+    return torch.tensor(numbers, device="cpu")
 
 
-def _try_queens(side: int, y: int, x: int, rng: random.Random) -> tuple[int, ...] | None:
-    """Put a queen on (y, x), then fill the most hemmed-in row at random. None at a dead end."""
-    free, columns = {row: set(range(side)) for row in range(side)}, [0] * side
-    while True:
-        columns[y] = x
-        del free[y]
-        if not free:
-            return tuple(columns)
-        for row, cells in free.items():
-            cells -= {x, x + row - y, x - row + y}
-        y = min(free, key=lambda row: len(free[row]))
-        if not free[y]:
-            return None
-        x = rng.choice(sorted(free[y]))
+def _read_cells(x: Tensor, numbers: Tensor, cells: int) -> Tensor:
+    """(..., cells * channels) -> (..., group, the channels of the group's cells)"""
+    x = x.unflatten(-1, (cells, x.size(-1) // cells))
+    x = F.pad(x, (0, 0, 0, 1))  # one more cell, of zeros, stands for all that are outside
+    return x[..., numbers.to(x.device), :].flatten(-2)
 
 
-# ------------------------------------------------------------------------------------ swept shapes
+@dataclass
+class GPTConfig:
+    """The defaults are the n-gon article's pyramid. Giving n_embd makes the model flat instead."""
+
+    vocab_size: int
+    block_size: int
+    n_layer: int = 6  # the blocks are shared evenly among the levels
+    n_head: int = 4
+    n_embd: int | None = None
+    levels: list | None = None  # (radius, channels) of each; by default those of _LEVELS
+    attn_width: int | None = None  # of all heads together; by default 48, or n_embd if flat
+    dropout: float = 0.0
+    # The feed-forward layer. Give a name from FFNS below, or a class of your own. For options, give
+    # a dict, such as {"kind": "triangle", "side": 50}. A list has one such entry for each block,
+    # and None leaves a block without the layer.
+    ffn: str | dict | list | Callable | None = "triangle"
+    seed: int = 0  # for the layers that draw a random state at each step
+
+    def __post_init__(self) -> None:
+        _check_config(self)
+
+    @property
+    def block_levels(self) -> list[Level]:
+        levels = _levels(self)
+        return [levels[block * len(levels) // self.n_layer] for block in range(self.n_layer)]
+
+    @property
+    def widths(self) -> list[int]:
+        """The width of each block."""
+        return [level.width for level in self.block_levels]
+
+
+class GPT(nn.Module):
+    def __init__(self, config: GPTConfig) -> None:
+        super().__init__()
+        self.config = config
+        levels = config.block_levels
+        next_levels = levels[1:] + levels[-1:]
+        ffn_options = _ffn_options(config)  # one entry for each block
+        self.token_embedding = nn.Embedding(config.vocab_size, levels[0].width)
+        self.position_embedding = nn.Embedding(config.block_size, levels[0].width)
+        self.drop = nn.Dropout(config.dropout)
+        self.blocks = nn.ModuleList(
+            _Block(config, level, options) for level, options in zip(levels, ffn_options)
+        )
+        self.bottlenecks = nn.ModuleList(  # one follows each block, but most do nothing
+            nn.Identity() if fine == coarse else _Bottleneck(fine, coarse)
+            for fine, coarse in zip(levels, next_levels)
+        )
+        self.norm = nn.LayerNorm(levels[-1].width)
+        self.head = nn.Linear(levels[-1].width, config.vocab_size, bias=False)
+        self.set_step(None)
+        for block, level, options in zip(self.blocks, levels, ffn_options):
+            if options is not None:
+                rescale_ffn(block, level.width, options.get("rescale", False))
+
+    def forward(self, idx: Tensor) -> Tensor:
+        """Token ids (B, T) -> the logits of each next token, (B, T, vocab_size)."""
+        if idx.size(1) > self.config.block_size:
+            raise ValueError(f"{idx.size(1)} tokens exceed block_size {self.config.block_size}")
+        positions = torch.arange(idx.size(1), device=idx.device)
+        x = self.drop(self.token_embedding(idx) + self.position_embedding(positions))
+        for block, bottleneck in zip(self.blocks, self.bottlenecks):
+            x = bottleneck(block(x))
+        return self.head(self.norm(x))
+
+    @torch.no_grad()
+    def generate(
+        self, idx: Tensor, max_new_tokens: int, temperature: float = 1.0, top_k: int | None = None
+    ) -> Tensor:
+        """Extend the token ids (B, T). Call model.eval() first. Temperature 0 is greedy."""
+        if temperature < 0:
+            raise ValueError(f"temperature cannot be negative, but is {temperature}")
+        for _ in range(max_new_tokens):
+            context = idx[:, -self.config.block_size :]
+            logits = self(context)[:, -1].float()  # (B, vocab_size)
+            choices = min(top_k or logits.size(1), logits.size(1))
+            logits, ids = logits.topk(choices)  # the likeliest token comes first
+            logits = logits - logits[:, :1]  # so that a tiny temperature cannot overflow
+            probabilities = F.softmax(logits / max(temperature, 1e-30), dim=-1)
+            next_ids = ids.gather(1, probabilities.multinomial(1))  # (B, 1)
+            idx = torch.cat([idx, next_ids], dim=1)
+        return idx
+
+    def set_step(self, step: int | None) -> None:
+        """Tell the training step to any layer that asks for it. None stands for evaluation."""
+        for number, block in enumerate(self.blocks):
+            for module in block.modules():
+                set_step = getattr(module, "set_step", None)
+                if set_step is not None:
+                    set_step(step, self.config.seed, number)
+
+
+class _Block(nn.Module):
+    def __init__(self, config: GPTConfig, level: Level, options: dict[str, Any] | None) -> None:
+        super().__init__()
+        self.drop = nn.Dropout(config.dropout)
+        self.attn_norm = nn.LayerNorm(level.width)
+        self.attn = _Attention(config, level.width)
+        self.ffn: Any = None
+        if options is not None:
+            self.ffn = _build_ffn(level, options)
+            self.ffn_norm = nn.LayerNorm(level.width)
+        # Two options can multiply the FFN's output. Both of these are None by default.
+        self.gain = _rezero_gain(options, level.width)  # a learned number
+        self.rescale: Tensor | None
+        self.register_buffer("rescale", None)  # a fixed number, which rescale_ffn may set
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x + self.drop(self.attn(self.attn_norm(x)))
+        if self.ffn is None:
+            return x
+        y = self.drop(self.ffn(self.ffn_norm(x)))
+        if self.gain is not None:
+            y = self.gain * y
+        if self.rescale is not None:
+            y = self.rescale * y
+        return x + y
+
+
+class _Attention(nn.Module):
+    """Attention works at a small width of its own, or it would hold nearly all the weights."""
+
+    def __init__(self, config: GPTConfig, width: int) -> None:
+        super().__init__()
+        inner_width = _attn_width(config)
+        self.n_head = config.n_head
+        self.dropout = config.dropout
+        self.qkv = nn.Linear(width, 3 * inner_width, bias=False)
+        self.proj = nn.Linear(inner_width, width, bias=False)
+        self.multiplications = 2 * config.block_size * inner_width
+
+    def forward(self, x: Tensor) -> Tensor:
+        heads = self.qkv(x).unflatten(-1, (3, self.n_head, -1))
+        q, k, v = (part.transpose(1, 2) for part in heads.unbind(2))  # (B, n_head, T, head size)
+        dropout = self.dropout if self.training else 0.0
+        y = F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=True)
+        return self.proj(y.transpose(1, 2).flatten(2))
+
+
+# ---- The main feed-forward layers. In their formulas, A is proj_in and C is proj_out. ----
+
+
+class MLP(nn.Module):
+    """The usual layer, as in nanoGPT: y = C gelu(Ax)."""
+
+    def __init__(self, n_embd: int, hidden: int | None = None) -> None:
+        super().__init__()
+        hidden = 4 * n_embd if hidden is None else _whole("hidden", hidden)
+        self.proj_in = nn.Linear(n_embd, hidden, bias=False)
+        self.proj_out = nn.Linear(hidden, n_embd, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.proj_out(F.gelu(self.proj_in(x)))
 
 
 class Triangle(nn.Module):
-    """A weight on each cell i + j + k = n - 1, swept along the lines of three directions.
+    """A triangle of weights. Each cell has three coordinates, with i + j + k = side - 1.
 
         i=3     o          h = Ax
         i=2    o o         y0[i] = sum W[i,j,k] h[j] h[k]
         i=1   o o o        y1[j] = sum W[i,j,k] h[i] h[k]
         i=0  o o o o       y2[k] = sum W[i,j,k] h[i] h[j]        y = C [y0 y1 y2]
 
-    layout="wrap" takes the sum of the coordinates mod n, so every line has n cells; "window" wraps
-    too, but each line collects only the n // 2 + 1 cells nearest its own index. A profile makes the
-    long lines quieter or louder than the short ones. Each training step scales the three sweeps by
-    one entry of strengths, taken in turn or (order="random") by lot; evaluation does not.
-    heads (ours) cuts h into that many small shapes, which share W: far less work at large widths.
+    The cells that share a coordinate form a line, and a "sweep" adds up each line of one direction.
+
+    layout="wrap" takes i + j + k modulo the side, so that all lines are equally long.
+    layout="window" wraps too, but each line adds up only about half of its cells.
+    `profile` scales each line by its length: see _PROFILES.
+    `strengths` lists scales for the three sweeps. Each training step takes the next entry, or with
+    order="random" a random one. Evaluation scales no sweep.
+    `heads` is our addition. It cuts h into several small triangles that share W, to save work.
     """
 
     sweeps = 3
@@ -246,36 +310,27 @@ class Triangle(nn.Module):
         heads: int = 1,
     ) -> None:
         super().__init__()
-        _one_of("layout", layout, ("open", "wrap", "window"))
-        _one_of("profile", profile, _PROFILES)
-        table = _rows("strengths", strengths, "(a, b, c)", (int, float)).float()
-        _one_of("order", order, ("cycle", "random"))
-        if order == "random" and len(table) == 1:
-            raise ValueError("order='random' needs several strengths to choose from")
-
-        def weights(n: int) -> int:  # the window leaves about one cell in 16 unused
-            own = {"open": n * (n + 1) // 2, "wrap": n * n, "window": 15 * n * n // 16}
-            return 4 * n_embd * heads * n + own[layout]
-
-        self.heads, self.n_states = _whole("heads", heads, most=4 * n_embd), len(table)
-        self.side = n = _side(side, n_embd, weights, most=2048)
+        self.heads = _whole("heads", heads, most=4 * n_embd)
+        self.side = n = _triangle_side(side, n_embd, layout, heads)
         self.cells, self.masks = _triangle(n, layout)
         self.proj_in = nn.Linear(n_embd, heads * n, bias=False)
         self.weight = nn.Parameter(torch.empty((n, n) if layout == "wrap" else (len(self.cells),)))
-        self.sweep = _Polynomial(_triangle_terms, n, layout)
+        self.sweep = _Polynomial(_triangle_terms, n, layout)  # the fast form of `formula`
         self.proj_out = nn.Linear(heads * 3 * n, n_embd, bias=False)
-        fan_in = self.cells[self.masks[0], 0].bincount().repeat(3)  # products that a line collects
-        self.fan_in = fan_in.repeat(heads)
-        loudness = _PROFILES[profile](fan_in.double())
-        by_state = table.repeat_interleave(n, 1) * loudness  # (state, sweep and line)
-        self.states = _States(by_state.float(), order, resting=loudness.float())
-        self.multiplications = 2 * heads * int(self.masks.sum())
+
+        line_lengths = self.cells[self.masks[0], 0].bincount().repeat(3)
+        self.fan_in = line_lengths.repeat(heads)  # how many products each output adds up
+        line_scale = _PROFILES[_one_of("profile", profile, _PROFILES)](line_lengths.double())
+        sweep_scale = _strengths(strengths, order).repeat_interleave(n, 1)  # (state, 3 * side)
+        self.states = _States((sweep_scale * line_scale).float(), order, line_scale.float())
+        self.n_states = len(sweep_scale)
+        self.multiplications = 2 * heads * int(self.masks.sum())  # per token, for studies
         self.reset_parameters()
 
     def formula(self, h: Tensor) -> Tensor:
         """(..., side) -> (..., 3 * side)"""
         i, j, k = self.cells.to(h.device).T  # the coordinates of each cell
-        W = self.weight.flatten() * self.masks.to(h.device)  # its weight, in each sweep that has it
+        W = self.weight.flatten() * self.masks.to(h.device)  # (sweep, cell); 0 outside a window
         y0 = _sum_by(i, W[0] * h[..., j] * h[..., k], self.side)
         y1 = _sum_by(j, W[1] * h[..., i] * h[..., k], self.side)
         y2 = _sum_by(k, W[2] * h[..., i] * h[..., j], self.side)
@@ -283,8 +338,9 @@ class Triangle(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         h = self.proj_in(x).unflatten(-1, (self.heads, self.side))
-        y = self.formula(h) if _needs_formula(h) else self.sweep(h, self.weight)  # the same, fast
-        return self.proj_out((y * self.states(y).to(y.dtype)).flatten(-2))
+        y = self.formula(h) if _needs_formula(h) else self.sweep(h, self.weight)
+        y = y * self.states(y).to(y.dtype)  # the profile, and this step's strengths
+        return self.proj_out(y.flatten(-2))
 
     def reset_parameters(self) -> None:
         nn.init.normal_(self.weight, std=1 / self.side)
@@ -292,22 +348,30 @@ class Triangle(nn.Module):
 
 def _sum_by(line: Tensor, products: Tensor, lines: int) -> Tensor:
     """(..., cells) -> (..., lines): add up the products of the cells that lie on each line."""
-    return products.new_zeros(*products.shape[:-1], lines).index_add(-1, line, products)
+    sums = products.new_zeros(*products.shape[:-1], lines)
+    return sums.index_add(-1, line, products)
 
 
 def _triangle(side: int, layout: str) -> tuple[Tensor, Tensor]:
-    """The cells (i, j, k) that have a weight, in sorted order, and which each sweep collects."""
-    i, j = torch.cartesian_prod(*[torch.arange(side, device="cpu")] * 2).T
-    cells = torch.stack([i, j, (side - 1 - i - j) % side])  # the whole torus
-    if layout == "window":  # j - i, k - j and i - k, in turn, must be near zero
+    """The cells that have a weight, as (cell, 3), and which ones each sweep adds: (sweep, cell)."""
+    axis = torch.arange(side, device="cpu")
+    i, j = torch.cartesian_prod(axis, axis).T
+    k = (side - 1 - i - j) % side
+    cells = torch.stack([i, j, k])  # those of the wrapped triangle
+    if layout == "window":
         window = side // 2 + 1
-        masks = (cells.roll(-1, 0) - cells + (window - 1) // 2) % side < window
+        distances = torch.stack([j - i, k - j, i - k])  # each sweep keeps those near zero
+        masks = (distances + (window - 1) // 2) % side < window
+    elif layout == "wrap":
+        masks = torch.ones_like(cells, dtype=torch.bool)
     else:
-        masks = ((cells.sum(0) == side - 1) | (layout == "wrap")).expand(3, -1)
-    return cells.T[masks.any(0)], masks[:, masks.any(0)]  # (cell, 3) and (sweep, cell)
+        masks = (i + j + k == side - 1).expand(3, -1)
+    used = masks.any(0)
+    return cells.T[used], masks[:, used]
 
 
-# How loud each line of a triangle is, given the number of products f that it collects.
+# A line that collects more products has a larger sum. The n-gon article tries scaling each line's
+# output by one of these functions of f, the number of its products.
 _PROFILES: dict[str, Callable[[Tensor], Tensor]] = {
     "flat": torch.ones_like,
     "lowered": lambda f: f**-0.5,
@@ -317,10 +381,232 @@ _PROFILES: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-class Square(nn.Module):
-    """The wrapped triangle plus the other diagonal: cell (i, j) also lies on l = i - j (mod n).
+class Matrix(nn.Module):
+    """Read Ax as a square matrix M, and multiply it by itself: y = C (M @ M) / sqrt(side).
 
-        \\ | /      y0[i] = sum W[i,j] h[j] h[k] h[l], and so for j, k and l
+        . . | .
+        - - o -      out[y][x] = row y of M, times column x of M
+        . . | .
+
+    An offset (dx, dy) takes row y + dy and column x + dx instead. Each training step takes the next
+    entry of `offsets`, and evaluation takes the first.
+    """
+
+    def __init__(
+        self, n_embd: int, side: int | None = None, offsets: Sequence[Sequence[int]] = ((0, 0),)
+    ) -> None:
+        super().__init__()
+        self.side = m = _matrix_side(side, n_embd)
+        self.proj_in = nn.Linear(n_embd, m * m, bias=False)
+        self.proj_out = nn.Linear(m * m, n_embd, bias=False)
+        self.states = _States(_rows("offsets", offsets, "(x, y)"))
+        self.shifts = bool(self.states.table.any())
+        self.multiplications = m**3
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        M = self.proj_in(tokens).unflatten(-1, (self.side, self.side))
+        out = M @ M
+        if self.shifts:
+            y, x = _grid(M)
+            dx, dy = self.states(M)
+            out = _read(out, y + dy, x + dx)
+        return self.proj_out(out.flatten(-2) * self.side**-0.5)
+
+    @property
+    def n_states(self) -> int:
+        return len(self.states.table)
+
+
+def _grid(M: Tensor) -> tuple[Tensor, Tensor]:
+    """The row y and the column x of every cell."""
+    axis = torch.arange(M.size(-1), device=M.device)
+    return axis[:, None], axis[None, :]
+
+
+def _read(M: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+    """M[..., rows, columns], wrapping at the edges. We use gather for its quick backward pass."""
+    m = M.size(-1)
+    index = (rows % m) * m + columns % m
+    picked = M.flatten(-2).gather(-1, index.flatten().expand(*M.shape[:-2], -1))
+    return picked.unflatten(-1, index.shape)
+
+
+# ---- Variants of the matrix product ----
+
+
+class Staircase(Matrix):
+    """A matrix product whose rows and columns are stairs, to see whether their direction matters.
+
+        o o . . . .      f(k) = tilt * rise * (k // run)
+        . . o o . .      out[y][x] = sum over k of M[y + f(k)][k] M[k][x - f(k)] / sqrt(side)
+        . . . . o o
+
+    anchor="cell" slides both paths until they pass through the cell that they compute.
+    Each training step takes the next entry of `tilts`, and evaluation takes the first.
+    """
+
+    def __init__(
+        self,
+        n_embd: int,
+        side: int | None = None,
+        run: int = 2,
+        rise: int = 1,
+        tilts: Sequence[int] = (1, -1),
+        anchor: str = "edge",
+    ) -> None:
+        super().__init__(n_embd, side)
+        if not isinstance(tilts, list | tuple) or not tilts:
+            raise ValueError(f"tilts must be a list of one or more of -1, 0 and 1, not {tilts!r}")
+        for tilt in tilts:
+            _one_of("a tilt", tilt, (-1, 0, 1))
+        self.run = _whole("run", run)
+        self.rise = _whole("rise", rise)
+        self.anchor = _one_of("anchor", anchor, ("edge", "cell"))
+        self.states = _States(torch.tensor(tilts, device="cpu"))
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        M = self.proj_in(tokens).unflatten(-1, (self.side, self.side))
+        y, x = _grid(M)
+        tilt = self.states(M)
+        fy = tilt * self.rise * (y // self.run)
+        fx = tilt * self.rise * (x // self.run)
+        out = _read(M, y + fx, x) @ _read(M, y, x - fy)  # reading M so straightens the stairs
+        if self.anchor == "cell":
+            out = _read(out, y - fx, x + fy)
+        return self.proj_out(out.flatten(-2) * self.side**-0.5)
+
+
+class Local(Matrix):
+    """A matrix product cut down to a short cross, to see whether the far cells are needed.
+
+        . | . .      out[y][x] = sum over |d| <= reach of M[y][x + d] M[y + d][x]
+        - o - .                  / sqrt(2 reach + 1)
+        . | . .
+
+    By default the cross is about a third as long as the side. An offset (dx, dy) moves the whole
+    cross. With move="arms" it takes the two arms from row y + dy and column x + dx instead.
+    """
+
+    def __init__(
+        self,
+        n_embd: int,
+        side: int | None = None,
+        offsets: Sequence[Sequence[int]] = ((0, 0),),
+        move: str = "result",
+        reach: int | None = None,
+    ) -> None:
+        super().__init__(n_embd, side, offsets)
+        if reach is None:
+            reach = round((self.side / 3 - 1) / 2)
+        self.move = _one_of("move", move, ("result", "arms"))
+        self.reach = _whole("reach", reach, least=0)
+        if 2 * reach >= self.side:
+            raise ValueError(f"reach must be below half of the side, {self.side}, not {reach}")
+        self.multiplications = self.side**2 * (2 * reach + 1)
+
+    def formula(self, M: Tensor) -> Tensor:
+        """(..., side, side) -> (..., side * side)"""
+        y, x = _grid(M)
+        dx, dy = self.states(M)
+        window = range(-self.reach, self.reach + 1)
+        out = torch.zeros_like(M)
+        for d in window:
+            if self.move == "arms":
+                out = out + _read(M, y + dy, x + d) * _read(M, y + d, x + dx)
+            else:
+                out = out + _read(M, y + dy, x + dx + d) * _read(M, y + dy + d, x + dx)
+        return out.flatten(-2) / math.sqrt(len(window))
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        M = self.proj_in(tokens).unflatten(-1, (self.side, self.side))
+        out = self.formula(M) if _needs_formula(M) else _cross_with_tokens_last(self, M)
+        return self.proj_out(out).view(tokens.shape)
+
+
+class Queens(Matrix):
+    """A matrix product with one cell left in each row and column, to see how sparse it can be.
+
+        . Q . .      The cells (y, p[y]) are those of chess queens that do not attack each other.
+        . . . Q
+        Q . . .      sides=1 masks the left factor:   out[y][x] = M[y][p[y]] M[p[y]][x]
+        . . Q .      sides=2 masks both factors, which leaves only x = p[p[y]].
+
+    At every step, each block draws p from a pool of placements. `placement` fixes one of them.
+    """
+
+    def __init__(
+        self, n_embd: int, side: int | None = None, sides: int = 1, placement: int | None = None
+    ) -> None:
+        side = _matrix_side(side, n_embd, most=64)
+        super().__init__(n_embd, side)
+        self.sides = _one_of("sides", sides, (1, 2))
+        pool = _queens_pool(_whole("a queens mask's side", side, least=4))
+        if placement is not None:
+            _whole("placement", placement, least=0, most=len(pool) - 1)
+            pool = [pool[placement]]
+        self.states = _States(torch.tensor(pool, device="cpu"), "random_per_block")
+        self.multiplications = side**2 if sides == 1 else side
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        M = self.proj_in(tokens).unflatten(-1, (self.side, self.side))
+        y, x = _grid(M)
+        p = self.states(M)
+        out = _read(M, y, p[y]) * _read(M, p[y], x)
+        if self.sides == 2:
+            out = out * (x == p[p[y]])
+        return self.proj_out(out.flatten(-2))
+
+
+@cache
+def _queens_pool(side: int) -> list[tuple[int, ...]]:
+    """At least 200 placements that together cover every cell. Below side 9, all that there are.
+
+    Checkpoints do not store the pool, so this search must always give the same one.
+    """
+    if side < 9:
+        return [p for p in itertools.permutations(range(side)) if _shares_no_diagonal(p)]
+    rng = random.Random(side)
+    pool: set[tuple[int, ...]] = set()
+    uncovered = set(itertools.product(range(side), repeat=2))
+    while uncovered or len(pool) < 200:
+        y, x = min(uncovered) if uncovered else (rng.randrange(side), rng.randrange(side))
+        placement = _try_queens(side, y, x, rng)
+        if placement:
+            pool.add(placement)
+            uncovered -= set(enumerate(placement))
+    return rng.sample(sorted(pool), len(pool))
+
+
+def _shares_no_diagonal(columns: tuple[int, ...]) -> bool:
+    rising = {x + y for y, x in enumerate(columns)}
+    falling = {x - y for y, x in enumerate(columns)}
+    return len(rising) == len(falling) == len(columns)
+
+
+def _try_queens(side: int, y: int, x: int, rng: random.Random) -> tuple[int, ...] | None:
+    """Put a queen on (y, x), and the others on random free cells. Returns None at a dead end."""
+    free = {row: set(range(side)) for row in range(side)}
+    columns = [0] * side
+    while True:
+        columns[y] = x
+        del free[y]
+        if not free:
+            return tuple(columns)
+        for row, cells in free.items():
+            cells -= {x, x + row - y, x - row + y}  # those that the new queen attacks
+        y = min(free, key=lambda row: len(free[row]))  # the row with the fewest choices is next
+        if not free[y]:
+            return None
+        x = rng.choice(sorted(free[y]))
+
+
+# ---- Two more shapes ----
+
+
+class Square(nn.Module):
+    """The wrapped triangle with a fourth direction, l = i - j (mod side), to see if more is better.
+
+        \\ | /      y0[i] = sum W[i,j] h[j] h[k] h[l], and likewise y1[j], y2[k] and y3[l]
         - o -
         / | \\      product="pairs" has (h[j] h[k] + h[j] h[l] + h[k] h[l]) / sqrt(3) instead.
 
@@ -333,13 +619,11 @@ class Square(nn.Module):
         self, n_embd: int, side: int | None = None, product: str = "triple", heads: int = 1
     ) -> None:
         super().__init__()
-        _one_of("product", product, ("triple", "pairs"))
-        self.heads, self.product = _whole("heads", heads, most=4 * n_embd), product
-        n = _side(side, n_embd, lambda n: 5 * n_embd * heads * n + n * n, most=1023)
-        if side is not None and side % 2 == 0:
-            raise ValueError(f"a square's side must be odd, not {side}")
-        self.side = n = n if n % 2 else n - 1
-        self.scale, self.cells = 1.0 if product == "triple" else 3**-0.5, _square(n)
+        self.product = _one_of("product", product, ("triple", "pairs"))
+        self.heads = _whole("heads", heads, most=4 * n_embd)
+        self.side = n = _square_side(side, n_embd, heads)
+        self.scale = 1.0 if product == "triple" else 3**-0.5
+        self.cells = _square(n)
         self.proj_in = nn.Linear(n_embd, heads * n, bias=False)
         self.weight = nn.Parameter(torch.empty(n, n))
         self.sweep = _Polynomial(_square_terms, n, 3 if product == "triple" else 2)
@@ -349,9 +633,12 @@ class Square(nn.Module):
 
     def formula(self, h: Tensor) -> Tensor:
         """(..., side) -> (..., 4 * side)"""
-        W, lines, y = self.scale * self.weight.flatten(), self.cells.to(h.device).unbind(1), []
-        for s, line in enumerate(lines):  # i, j, k and l of each cell
-            a, b, c = (h[..., other] for other in lines[:s] + lines[s + 1 :])
+        W = self.scale * self.weight.flatten()
+        lines = self.cells.to(h.device).unbind(1)  # i, j, k and l of each cell
+        y = []
+        for sweep, line in enumerate(lines):
+            other_lines = lines[:sweep] + lines[sweep + 1 :]
+            a, b, c = (h[..., other] for other in other_lines)
             products = a * b * c if self.product == "triple" else a * b + a * c + b * c
             y.append(_sum_by(line, W * products, self.side))
         return torch.cat(y, -1)
@@ -366,24 +653,23 @@ class Square(nn.Module):
 
 
 def _square(side: int) -> Tensor:
-    """The cells (i, j, k, l), one a row."""
+    """The coordinates i, j, k and l of each cell: (cell, 4)."""
     cells, _ = _triangle(side, "wrap")
-    return torch.column_stack([cells, (cells[:, 0] - cells[:, 1]) % side])
-
-
-# ---------------------------------------------------------------------------------------- hexagons
+    i, j, _ = cells.T
+    return torch.column_stack([cells, (i - j) % side])
 
 
 class Hex(nn.Module):
-    """A SwiGLU in every cell, which reads the cell and its six neighbours (zero outside).
+    """A small SwiGLU in every cell. It is the only layer that uses the hexagon's geometry.
 
-         o o        a, b = A[cell] (the 7 cells' channels) + bias[cell]
+         o o        a, b = A[cell] (the channels of the cell and its 6 neighbours) + bias[cell]
         o x o       y[cell] = C[cell] (silu(a) * b)
-         o o        a and b each have multiplier x channels features.
+         o o        a and b each have multiplier × channels features.
 
-    shared=True uses one A and C for all cells. normalize=True makes up for the neighbours that a
-    cell on the rim lacks, scaling its input by sqrt(7 / cells present). The page's own layer has
-    start="normal", which is N(0, 1 / fan-in), and bias="after", which is added to y instead.
+    shared=True uses one A and one C for all the cells.
+    normalize=True makes up for the neighbours that a cell on the rim lacks.
+    The n-gon article's own layer has start="normal", which initialises A and C as N(0, 1 / fan-in),
+    and bias="after", which adds the bias to y instead.
     """
 
     def __init__(
@@ -397,35 +683,32 @@ class Hex(nn.Module):
         bias: str = "before",
     ) -> None:
         super().__init__()
-        _one_of("shared", shared, (False, True))
-        _one_of("normalize", normalize, (False, True))
-        _one_of("start", start, ("uniform", "normal"))
-        _one_of("bias", bias, ("before", "after"))
+        self.normalize = _one_of("normalize", normalize, (False, True))
+        self.start = _one_of("start", start, ("uniform", "normal"))
+        self.bias_first = _one_of("bias", bias, ("before", "after")) == "before"
         cells = _hexagon(_radius(radius, n_embd))
         channels = n_embd // len(cells)
         hidden = _whole("multiplier", multiplier) * channels
-        self.normalize, self.start, self.bias_first = normalize, start, bias == "before"
-        steps = [(0, 0), (1, 0), (0, 1), (-1, 1), (-1, 0), (0, -1), (1, -1)]
-        self.near = _numbers(cells, [[(q + a, r + b) for a, b in steps] for q, r in cells])
-        self.neighbours = _cell_reader(self.near, len(cells))
+        self._lay_out(cells, hidden)
         self.proj_in = _CellLinear(len(cells), 7 * channels, 2 * hidden, shared)
-        biases = 2 * hidden if self.bias_first else channels
-        self.bias = nn.Parameter(torch.empty(len(cells), biases))
+        self.bias = nn.Parameter(
+            torch.empty(len(cells), 2 * hidden if self.bias_first else channels)
+        )
         self.proj_out = _CellLinear(len(cells), hidden, channels, shared)
-        rings = torch.tensor([max(abs(q), abs(r), abs(q + r)) for q, r in cells], device="cpu")
-        self.rings, present = rings.repeat_interleave(hidden), (self.near < len(cells)).sum(1)
-        loudness = (7 / present[:, None].double()) ** (0.5 if normalize else 0)
-        self.loudness = _Table(loudness.float())
-        repeats = (len(cells) - 1) * 15 * channels * hidden if shared else 0  # of A and C
-        self.multiplications = len(cells) * hidden + repeats
+        self.multiplications = len(cells) * hidden
+        if shared:  # studies count each matrix once, but A and C are then used for every cell
+            self.multiplications += (len(cells) - 1) * 15 * channels * hidden
         self.reset_parameters()
 
     def formula(self, x: Tensor) -> Tensor:
         near = _read_cells(x, self.near, len(self.bias))  # (..., cell, 7 * channels)
         h = torch.einsum("coi,...ci->...co", self.proj_in.by_cell(), near)  # each cell's own A
-        h = h * self.loudness(h).to(h.dtype)
-        a, b = (h + self.bias if self.bias_first else h).chunk(2, dim=-1)
-        return self.proj_out((F.silu(a) * b).reshape(-1, len(self.rings))).reshape(x.shape)
+        h = h * self.rim_scale(h).to(h.dtype)
+        if self.bias_first:
+            h = h + self.bias
+        a, b = h.chunk(2, dim=-1)
+        gated = (F.silu(a) * b).reshape(-1, len(self.rings))  # (token, cell and feature)
+        return self.proj_out(gated).reshape(x.shape)
 
     def forward(self, x: Tensor) -> Tensor:
         y = self.formula(x) if _needs_formula(x) else _hex_with_tokens_last(self, x)
@@ -433,66 +716,48 @@ class Hex(nn.Module):
 
     def reset_parameters(self) -> None:
         nn.init.zeros_(self.bias)
-        for proj in (self.proj_in, self.proj_out) if self.start == "normal" else ():
-            nn.init.normal_(proj.weight, std=proj.in_features**-0.5)
+        if self.start == "normal":
+            for projection in (self.proj_in, self.proj_out):
+                nn.init.normal_(projection.weight, std=projection.in_features**-0.5)
 
-
-def _hexagon(radius: int) -> dict[tuple[int, int], int]:
-    """The cells (q, r) of a hexagon, numbered by q and then r. A cell's channels lie together."""
-    span = range(-radius, radius + 1)
-    cells = [(q, r) for q in span for r in span if abs(q + r) <= radius]
-    return {cell: number for number, cell in enumerate(cells)}
-
-
-def _hexagon_size(radius: int) -> int:
-    return 3 * radius * (radius + 1) + 1
-
-
-def _numbers(cells: dict[tuple[int, int], int], groups: list[list[tuple[int, int]]]) -> Tensor:
-    """The numbers of the cells in each group. One outside the hexagon gets len(cells)."""
-    return torch.tensor([[cells.get(c, len(cells)) for c in row] for row in groups], device="cpu")
-
-
-def _read_cells(x: Tensor, numbers: Tensor, cells: int) -> Tensor:
-    """(..., cells * channels) -> (..., group, the channels of its cells), with zeros outside."""
-    x = F.pad(x.unflatten(-1, (cells, x.size(-1) // cells)), (0, 0, 0, 1))
-    return x[..., numbers.to(x.device), :].flatten(-2)
+    def _lay_out(self, cells: dict[tuple[int, int], int], hidden: int) -> None:
+        moves = [(0, 0), (1, 0), (0, 1), (-1, 1), (-1, 0), (0, -1), (1, -1)]
+        neighbourhoods = [[(q + dq, r + dr) for dq, dr in moves] for q, r in cells]
+        self.near = _numbers(cells, neighbourhoods)  # (cell, 7)
+        self.neighbours = _cell_reader(self.near, len(cells))  # for the fast form
+        rings = torch.tensor([max(abs(q), abs(r), abs(q + r)) for q, r in cells], device="cpu")
+        self.rings = rings.repeat_interleave(hidden)  # the ring of each feature that C reads
+        present = (self.near < len(cells)).sum(1, keepdim=True)  # 7, but fewer on the rim
+        scale = (7 / present.double()) ** 0.5 if self.normalize else torch.ones_like(present)
+        self.rim_scale = _Table(scale.float())
 
 
 class _CellLinear(nn.Linear):
     """A small linear map in each cell: (token, cells * n_in) -> (token, cells * n_out)."""
 
     def __init__(self, cells: int, n_in: int, n_out: int, shared: bool) -> None:
+        _one_of("shared", shared, (False, True))
         super().__init__(n_in, n_out if shared else cells * n_out, bias=False)
-        self.cells, self.n_out = cells, n_out
+        self.cells = cells
+        self.n_out = n_out
+        self.alpha: Tensor | None
+        self.register_buffer("alpha", None)  # a fixed number, which rescale_ffn may set
 
     def by_cell(self) -> Tensor:
         """(cell, n_out, n_in)"""
         return self.weight.unflatten(0, (-1, self.n_out)).expand(self.cells, -1, -1)
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.alpha is not None:
+            x = self.alpha * x
         if _needs_formula(x):
-            by_cell = x.unflatten(1, (self.cells, self.in_features))
-            return torch.einsum("coi,tci->tco", self.by_cell(), by_cell).flatten(1)
-        return (self.by_cell() @ x.T.unflatten(0, (self.cells, self.in_features))).flatten(0, 1).T
+            inputs = x.unflatten(1, (self.cells, self.in_features))
+            return torch.einsum("coi,tci->tco", self.by_cell(), inputs).flatten(1)
+        inputs = x.T.unflatten(0, (self.cells, self.in_features))  # (cell, n_in, token)
+        return (self.by_cell() @ inputs).flatten(0, 1).T
 
 
-# -------------------------------------------------------------------- the baseline, and every kind
-
-
-class MLP(nn.Module):
-    """y = C gelu(Ax)"""
-
-    def __init__(self, n_embd: int, hidden: int | None = None) -> None:
-        super().__init__()
-        hidden = 4 * n_embd if hidden is None else _whole("hidden", hidden)
-        self.proj_in = nn.Linear(n_embd, hidden, bias=False)
-        self.proj_out = nn.Linear(hidden, n_embd, bias=False)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.proj_out(F.gelu(self.proj_in(x)))
-
-
+# Every kind of layer, by name. Each takes n_embd, and then its options. Add your own here.
 FFNS: dict[str, Callable[..., nn.Module]] = {
     "mlp": MLP,
     "hex": Hex,
@@ -505,36 +770,21 @@ FFNS: dict[str, Callable[..., nn.Module]] = {
 }
 
 
-@torch.no_grad()
-def match_scale(layer: Any, host_ffn: nn.Module, n_embd: int, x: Tensor | None = None) -> nn.Module:
-    """Rescale a new layer, so that on a typical token of x it is as loud as the one it replaces."""
-    layer.to(next(host_ffn.parameters()))  # its device and precision
-    weight = getattr(layer, "weight", layer.proj_out.weight)  # the output is linear in either
-    x = (torch.randn(1, 64, n_embd) if x is None else x).to(weight)  # as from a fresh LayerNorm
-    was_training = host_ffn.training
-    theirs, ours = host_ffn.eval()(x).std(-1), layer(x).std(-1)  # dropout would inflate theirs
-    weight *= theirs.median() / ours.median()  # a few tokens can be far louder than the rest
-    host_ffn.train(was_training)
-    return layer
-
-
-def set_step(model: nn.Module, step: int | None, seed: int = 0) -> None:
-    """Put the layers inside any model in their state for a training step; None is evaluation."""
-    for number, states in enumerate(m for m in model.modules() if isinstance(m, _States)):
-        states.set_step(step, seed, number)
+# ---- Layers that change with the training step ----
 
 
 class _States(nn.Module):
-    """Whatever changes with the step: a table with a row for each state, and the row now in use.
+    """A table with a row for each state that a layer can be in, and the row that is now in use.
 
-    That row is a tensor, so a new step never recompiles. It depends on nothing but the arguments
-    of set_step, so evaluating, accumulating or resuming cannot shift it.
+    That row is a tensor, so that a new step never makes torch.compile start again. It depends only
+    on the arguments of set_step, so that evaluating or resuming cannot change the order of states.
     """
 
     def __init__(self, table: Tensor, order: str = "cycle", resting: Tensor | None = None) -> None:
         super().__init__()
-        self.table, self.order = table, order
-        self.resting = table[0] if resting is None else resting
+        self.table = table
+        self.order = order
+        self.resting = table[0] if resting is None else resting  # the row for evaluation
         self.row = _Table(self.resting.clone())
         self.set_step(None)
 
@@ -554,201 +804,126 @@ class _States(nn.Module):
             row = self.table[random.Random(f"{seed} {step}").randrange(len(self.table))]
         else:
             row = self.table[step % len(self.table)]
-        self.now.copy_(row, non_blocking=True)  # safe on Apple's GPUs only as rows are contiguous
+        # On Apple's GPUs, a copy that is not waited for is safe only if the row is contiguous.
+        self.now.copy_(row, non_blocking=True)
 
 
-# --------------------------------------------------------------------------------- the transformer
-
-# The page's levels, as (radius, channels), and the sizes of its layers on each.
-_LEVELS = {
-    (12, 2): dict(triangle=50, square=41, matrix=10, hex=4),
-    (6, 6): dict(triangle=65, square=53, matrix=11, hex=3),
-    (3, 16): dict(triangle=85, square=67, matrix=13, hex=2),
-}
+def set_step(model: nn.Module, step: int | None, seed: int = 0) -> None:
+    """What GPT.set_step does, for these layers inside a model of your own."""
+    all_states = [module for module in model.modules() if isinstance(module, _States)]
+    for number, states in enumerate(all_states):
+        states.set_step(step, seed, number)
 
 
-@dataclass
-class GPTConfig:
-    """The defaults are the page's pyramid. Giving n_embd makes the model flat instead."""
-
-    vocab_size: int
-    block_size: int
-    n_layer: int = 6  # shared out evenly among the levels
-    n_head: int = 4
-    n_embd: int | None = None
-    levels: list | None = None  # (radius, channels) of each; by default (12, 2), (6, 6), (3, 16)
-    attn_width: int | None = None  # of all heads together; by default 48, or n_embd if flat
-    dropout: float = 0.0
-    # A kind (a name in FFNS, or your own class); or a dict of "kind", its options and "rezero"; or
-    # a list with one of these for each block, in which None removes the layer.
-    ffn: str | dict | list | Callable | None = "triangle"
-    seed: int = 0  # of the states that are drawn by lot
-
-    def __post_init__(self) -> None:
-        for name in ("vocab_size", "block_size", "n_layer", "n_head"):
-            _whole(name, getattr(self, name))
-        if type(self.dropout) not in (int, float) or not 0 <= self.dropout <= 1:
-            raise ValueError(f"dropout must be a number from 0 to 1, not {self.dropout!r}")
-        if self.n_embd is not None and self.levels is not None:
-            raise ValueError("give n_embd for a flat model or levels for a pyramid, not both")
-        if len(_levels(self)) > self.n_layer:
-            raise ValueError(
-                f"n_layer ({self.n_layer}) is below the number of levels; n_embd makes a flat model"
-            )
-        if _attn_width(self) % self.n_head:
-            raise ValueError(f"n_head ({self.n_head}) must divide attn_width ({_attn_width(self)})")
-        if isinstance(self.ffn, list | tuple) and len(self.ffn) != self.n_layer:
-            raise ValueError(f"ffn lists {len(self.ffn)} layers for {self.n_layer} blocks")
+# ---- Options that work with any layer ----
 
 
-class _Attention(nn.Module):
-    def __init__(self, config: GPTConfig, width: int) -> None:
-        super().__init__()
-        self.n_head, self.dropout = config.n_head, config.dropout
-        self.qkv = nn.Linear(width, 3 * _attn_width(config), bias=False)
-        self.proj = nn.Linear(_attn_width(config), width, bias=False)
-        self.multiplications = 2 * config.block_size * _attn_width(config)
+def _rezero_gain(options: dict[str, Any] | None, n_embd: int) -> nn.Parameter | None:
+    """The option "rezero": a learned gain that starts at zero (Bachlechner et al. 2020).
 
-    def forward(self, x: Tensor) -> Tensor:
-        heads = self.qkv(x).unflatten(-1, (3, self.n_head, -1))
-        q, k, v = (part.transpose(1, 2) for part in heads.unbind(2))  # (B, head, T, head size)
-        dropout = self.dropout if self.training else 0.0
-        y = F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=True)
-        return self.proj(y.transpose(1, 2).flatten(2))
-
-
-class _Block(nn.Module):
-    def __init__(self, config: GPTConfig, level: tuple[int, int], spec: Any) -> None:
-        super().__init__()
-        self.attn_norm = nn.LayerNorm(_width(level))
-        self.attn = _Attention(config, _width(level))
-        self.ffn, rezero = _build_ffn(spec, level)
-        self.ffn_norm = nn.Identity() if self.ffn is None else nn.LayerNorm(_width(level))
-        gains = (_width(level),) if rezero == "channel" else ()
-        self.gain = nn.Parameter(torch.zeros(gains)) if rezero else None
-        self.drop = nn.Dropout(config.dropout)
-
-    def reset_parameters(self) -> None:
-        if self.gain is not None:  # ReZero (Bachlechner et al. 2020): the layer starts switched off
-            nn.init.zeros_(self.gain)
-
-    def forward(self, x: Tensor) -> Tensor:
-        x = x + self.drop(self.attn(self.attn_norm(x)))
-        if self.ffn is None:
-            return x
-        y = self.drop(self.ffn(self.ffn_norm(x)))
-        return x + (y if self.gain is None else self.gain * y)
-
-
-class _Bottleneck(nn.Module):
-    """Three cells become one: the triangles (q, r), (q + 1, r), (q, r + 1) with 3 | q - r.
-
-    They tile the grid, and form a coarser one. What lies beyond the new radius is dropped, and a
-    cell asked for beyond the old radius counts as zero.
+    The FFN is then switched off at first, and the model can learn how much of it to use.
     """
+    rezero = options.get("rezero", False) if options else False
+    if rezero == "channel":
+        return nn.Parameter(torch.zeros(n_embd))
+    if rezero not in (True, False):
+        raise ValueError(f"rezero must be True, False or 'channel', not {rezero!r}")
+    return nn.Parameter(torch.zeros(())) if rezero else None
 
-    def __init__(self, fine: tuple[int, int], coarse: tuple[int, int]) -> None:
-        super().__init__()
-        cells, self.channels = _hexagon(fine[0]), fine[1]
-        # With c = (q - r) / 3, base cell (q, r) becomes (u, v) = (r + 2c, -c); here, the inverse.
-        bases = [(u - v, u + 2 * v) for u, v in _hexagon(coarse[0])]
-        self.corners = _numbers(cells, [[(q, r), (q + 1, r), (q, r + 1)] for q, r in bases])
-        self.triangles = _cell_reader(self.corners, len(cells))
-        self.merge = _CellLinear(len(bases), 3 * self.channels, coarse[1], shared=True)
-        self.bias = nn.Parameter(torch.zeros(len(bases), coarse[1]))
-        self.norm = nn.LayerNorm(_width(coarse))
-        self.multiplications = (len(bases) - 1) * self.merge.weight.numel()  # merge's repeats
 
-    def formula(self, x: Tensor) -> Tensor:
-        three = _read_cells(x, self.corners, x.size(-1) // self.channels)
-        return F.linear(three, self.merge.weight).flatten(-2)
+@torch.no_grad()
+def rescale_ffn(block: Any, n_embd: int, factor: float, features: Callable | None = None) -> None:
+    """The option "rescale": give a block's FFN a fixed multiplier, which a checkpoint stores.
+
+    A layer's initial scale can move its loss as much as its formula does. So we measure what
+    proj_out reads on random input, and scale that to `factor` times the size of a GELU's output.
+
+    A layer that is not built like ours gets the multiplier on its output. We then measure that
+    output, or `features(x)` if the caller can work out what the layer's last matrices read.
+    """
+    if factor is False:
+        return
+    if not isinstance(factor, int | float) or not 0 < factor < math.inf:
+        raise ValueError(f"rescale must be True, False or a number above 0, not {factor!r}")
+    gelu_weight = nn.Linear(n_embd, n_embd).weight
+    x = torch.randn(32, 8, n_embd)
+    wanted = factor * F.gelu(F.linear(x, gelu_weight)).square().mean().sqrt()
+
+    def multiplier_of(values: Tensor) -> Tensor:
+        size = values.norm() / values.numel() ** 0.5  # the root mean square
+        return torch.where(size > 0, wanted.to(size) / size, float(factor))
+
+    x = x.to(next(block.parameters()))
+    read, output = _run_once(block.ffn, x)
+    if read is not None and isinstance(block.ffn.proj_out, _CellLinear):
+        block.ffn.proj_out.alpha = nn.Buffer(multiplier_of(read))
+    elif read is not None:
+        block.ffn.proj_out = _Rescaled(block.ffn.proj_out, multiplier_of(read))
+    else:
+        block.rescale = nn.Buffer(multiplier_of(features(x) if features else output))
+
+
+def _run_once(layer: Any, x: Tensor) -> tuple[Tensor | None, Tensor]:
+    """What the layer's proj_out reads, if it is built as ours are, and the layer's output."""
+    linears = {name for name, part in layer.named_modules() if isinstance(part, nn.Linear)}
+    is_like_ours = linears == {"proj_in", "proj_out"} and type(layer.proj_out) in (
+        nn.Linear,
+        _CellLinear,
+    )
+    inputs: list[Tensor] = []
+    with ExitStack() as undo:
+        if is_like_ours:
+            hook = layer.proj_out.register_forward_pre_hook(lambda _, args: inputs.extend(args))
+            undo.callback(hook.remove)
+        undo.callback(layer.train, layer.training)
+        output = layer.eval()(x)
+    return (inputs[0] if inputs else None), output
+
+
+class _Rescaled(nn.Linear):
+    """A linear layer whose input is first multiplied by the fixed number `alpha`."""
+
+    def __init__(self, linear: nn.Linear, alpha: Tensor) -> None:
+        # On the meta device no weights are drawn. We take over those of `linear`.
+        super().__init__(linear.in_features, linear.out_features, device="meta")
+        self.weight = linear.weight
+        self.bias = linear.bias
+        self.alpha = nn.Buffer(alpha)
 
     def forward(self, x: Tensor) -> Tensor:
-        merged = self.formula(x) if _needs_formula(x) else _merge_with_tokens_last(self, x)
-        return self.norm(merged + self.bias.flatten())
-
-    def reset_parameters(self) -> None:
-        nn.init.zeros_(self.bias)
+        return super().forward(self.alpha * x)
 
 
-class GPT(nn.Module):
-    """Token ids (B, T) -> logits (B, T, vocab_size)."""
+@torch.no_grad()
+def match_scale(layer: Any, host_ffn: nn.Module, n_embd: int, x: Tensor | None = None) -> nn.Module:
+    """Scale a new layer's weights, so that its output is as large as that of the FFN it replaces.
 
-    def __init__(self, config: GPTConfig) -> None:
-        super().__init__()
-        self.config = config
-        levels, n_layer = _levels(config), config.n_layer
-        specs = config.ffn if isinstance(config.ffn, list | tuple) else [config.ffn] * n_layer
-        shapes = [levels[i * len(levels) // n_layer] for i in range(n_layer)]
-        self.token_embedding = nn.Embedding(config.vocab_size, _width(shapes[0]))
-        self.position_embedding = nn.Embedding(config.block_size, _width(shapes[0]))
-        self.drop = nn.Dropout(config.dropout)
-        self.blocks = nn.ModuleList(_Block(config, *pair) for pair in zip(shapes, specs))
-        self.bottlenecks = nn.ModuleList(  # one after each block
-            nn.Identity() if fine == coarse else _Bottleneck(fine, coarse)
-            for fine, coarse in zip(shapes, shapes[1:] + shapes[-1:])
-        )
-        self.norm = nn.LayerNorm(_width(shapes[-1]))
-        self.head = nn.Linear(_width(shapes[-1]), config.vocab_size, bias=False)
-        self.set_step(None)
+    Both are measured on `x`. By default that is noise, such as a new LayerNorm would give them.
+    """
+    like = next(host_ffn.parameters())
+    layer.to(like)  # the same device and precision
+    if like.is_meta:  # there are no values to measure, as the weights are about to be loaded
+        return layer
+    if x is None:
+        x = torch.randn(1, 64, n_embd)
+    was_training = host_ffn.training
+    host_ffn.eval()  # dropout would make its output look larger
+    # We take the median over the tokens, because a few can be far larger than the rest.
+    old_size = host_ffn(x.to(like)).std(-1).median()
+    new_size = layer(x.to(like)).std(-1).median()
+    host_ffn.train(was_training)
 
-    def set_step(self, step: int | None) -> None:
-        """Put every layer in its state for that training step, or, with None, for evaluation."""
-        for number, block in enumerate(self.blocks):
-            for module in block.modules():
-                if set_step := getattr(module, "set_step", None):
-                    set_step(step, self.config.seed, number)
-
-    def forward(self, idx: Tensor) -> Tensor:
-        if idx.size(1) > self.config.block_size:
-            raise ValueError(f"{idx.size(1)} tokens exceed block_size {self.config.block_size}")
-        positions = torch.arange(idx.size(1), device=idx.device)
-        x = self.drop(self.token_embedding(idx) + self.position_embedding(positions))
-        for block, bottleneck in zip(self.blocks, self.bottlenecks):
-            x = bottleneck(block(x))
-        return self.head(self.norm(x))
-
-
-def _levels(config: GPTConfig) -> list[tuple[int, int]]:
-    if config.n_embd is not None:  # flat: one level of one cell
-        return [(0, _whole("n_embd", config.n_embd))]
-    if config.levels is None:
-        return list(_LEVELS)
-    rows = _rows("levels", config.levels, "(radius, channels)").tolist()
-    if max(radius for radius, _ in rows) > 64:
-        raise ValueError(f"levels are (radius, channels), with radii up to 64, not {config.levels}")
-    return [(_whole("a radius", r, least=0), _whole("channels", c)) for r, c in rows]
-
-
-def _attn_width(config: GPTConfig) -> int:
-    if config.attn_width is None:
-        return config.n_embd or 48
-    return _whole("attn_width", config.attn_width)
-
-
-def _width(level: tuple[int, int]) -> int:
-    return _hexagon_size(level[0]) * level[1]
-
-
-def _build_ffn(spec: Any, level: tuple[int, int]) -> tuple[nn.Module | None, bool | str]:
-    """The layer that one entry of GPTConfig.ffn asks for, and whether it has a gain."""
-    if spec is None:
-        return None, False
-    options = dict(spec) if isinstance(spec, dict) else {"kind": spec}
-    kind, rezero = options.pop("kind", None), options.pop("rezero", False)
-    _one_of("rezero", rezero, (False, True, "channel"))
-    if not callable(kind):
-        _one_of("the ffn's kind", kind, FFNS)
-        known = [*inspect.signature(FFNS[kind]).parameters, "rezero"][1:]
-        for name in options:
-            _one_of(f"an option of {kind}", name, known)
-    if kind == "hex" and level[0] > 0:
-        options.setdefault("radius", level[0])
-    sized_as = "matrix" if kind in ("staircase", "queens", "local") else kind
-    if (size := _LEVELS.get(level, {}).get(sized_as)) and options.get("heads", 1) == 1:
-        options.setdefault("multiplier" if kind == "hex" else "side", size)
-    make = kind if callable(kind) else FFNS[kind]
-    return make(_width(level), **options), rezero
+    # The output is linear in proj_out, and also in a shape's own weights. Those are what we scale,
+    # unless the old layer starts at zero: then proj_out is zeroed, as it is in the old layer.
+    weight = layer.proj_out.weight
+    if hasattr(layer, "weight") and old_size > 0:
+        weight = layer.weight
+    scaled = weight * (old_size / new_size)
+    if not (0 < new_size < math.inf and scaled.isfinite().all()):
+        sizes = f"the new layer's output has size {new_size:g}, and the old one's {old_size:g}"
+        raise ValueError(f"cannot match the scales: {sizes}; use the new layer as it is")
+    weight.copy_(scaled)
+    return layer
 
 
 # ==================================================================================================
@@ -781,10 +956,28 @@ def _hex_with_tokens_last(layer: Hex, x: Tensor) -> Tensor:
     near = layer.neighbours(_tokens_last(x.unflatten(-1, (cells, -1))))
     h = layer.proj_in(near.flatten(0, 1).T).T.unflatten(0, (cells, -1))  # (cell, a and b, token)
     if layer.normalize:
-        h = h * layer.loudness(h).to(h.dtype)[..., None]
-    a, b = (h + layer.bias[..., None].to(h.dtype) if layer.bias_first else h).chunk(2, dim=1)
+        h = h * layer.rim_scale(h).to(h.dtype)[..., None]
+    if layer.bias_first:
+        h = h + layer.bias[..., None].to(h.dtype)
+    a, b = h.chunk(2, dim=1)
     y = layer.proj_out((F.silu(a) * b).flatten(0, 1).T)
     return _Transpose.apply(y.T).view(x.shape)
+
+
+def _cross_with_tokens_last(layer: Local, M: Tensor) -> Tensor:
+    """With the tokens last in memory, each step along the cross is one roll of whole vectors."""
+    y, x = _grid(M)
+    dx, dy = layer.states(M)
+    if layer.move == "arms":
+        shifted = _read(M, y + dy, x), _read(M, y, x + dx)
+        rows, columns = map(_tokens_last, shifted)
+    elif layer.shifts:
+        rows = columns = _tokens_last(_read(M, y + dy, x + dx))
+    else:
+        rows = columns = _tokens_last(M)
+    window = range(-layer.reach, layer.reach + 1)
+    out = reduce(torch.add, (rows.roll(-d, 1) * columns.roll(-d, 0) for d in window))
+    return (out * len(window) ** -0.5).flatten(0, 1).T  # (token, side * side)
 
 
 def _merge_with_tokens_last(layer: _Bottleneck, x: Tensor) -> Tensor:
@@ -802,7 +995,7 @@ def _cell_reader(numbers: Tensor, cells: int) -> "_Gather":
 def _tokens_last(x: Tensor) -> Tensor:
     """(..., a, b) -> (a, b, token), stored so: one index then moves a whole vector of tokens."""
     flat = x.reshape(-1, x.size(-2) * x.size(-1))
-    return (flat.T if _needs_formula(x) else _Transpose.apply(flat)).unflatten(0, x.shape[-2:])
+    return _Transpose.apply(flat).unflatten(0, x.shape[-2:])
 
 
 class _Transpose(torch.autograd.Function):
@@ -817,7 +1010,7 @@ class _Transpose(torch.autograd.Function):
         return _stored(_stored(grad).T)
 
 
-# --------------------------------------------------------------------- fast paths: the fused sweep
+# ---- The fast form of a sweep ----
 
 
 class _Polynomial(nn.Module):
@@ -1043,7 +1236,7 @@ class _Banded(torch.autograd.Function):
         return d_h.T, d_folded, None, None
 
 
-# ------------------------------------------------------------------------ fast paths: their tables
+# ---- The tables that the fast forms look things up in ----
 
 
 def _needs_formula(x: Tensor) -> bool:
@@ -1152,11 +1345,111 @@ def _wide(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
-# ------------------------------------------------------------------------------------------ checks
+# ---- Reading and checking arguments ----
+
+
+_BLOCK_OPTIONS = "kind", "rezero", "rescale"  # any other option is passed on to the layer
+
+
+def _ffn_options(config: GPTConfig) -> list[dict[str, Any] | None]:
+    """config.ffn in one form: for each block, a dict of its layer's options, or None."""
+    entries: Any = config.ffn
+    if not isinstance(entries, list | tuple):
+        entries = [entries] * config.n_layer
+    options = []
+    for entry in entries:
+        if entry is None or isinstance(entry, dict):
+            options.append(entry)
+        else:
+            options.append({"kind": entry})
+    return options
+
+
+def _build_ffn(level: Level, options: dict[str, Any]) -> nn.Module:
+    kind: Any = options.get("kind")
+    own_options = {name: options[name] for name in options if name not in _BLOCK_OPTIONS}
+    if callable(kind):
+        return kind(level.width, **own_options)
+    _check_kind(kind, own_options)
+    if kind == "hex" and level.radius > 0:
+        own_options.setdefault("radius", level.radius)
+
+    # On the n-gon article's own levels, a layer's size defaults to the one in the article.
+    family = "matrix" if kind in ("staircase", "queens", "local") else kind
+    size = _LEVELS.get(level, {}).get(family)
+    if size and own_options.get("heads", 1) == 1:
+        own_options.setdefault("multiplier" if kind == "hex" else "side", size)
+    return FFNS[kind](level.width, **own_options)
+
+
+def _check_kind(kind: Any, options: dict[str, Any]) -> None:
+    _one_of("the ffn's kind", kind, FFNS)
+    _, *own_options = inspect.signature(FFNS[kind]).parameters  # the first is n_embd
+    for name in options:
+        _one_of(f"an option of {kind}", name, [*own_options, "rezero", "rescale"])
+
+
+def _levels(config: GPTConfig) -> list[Level]:
+    if config.n_embd is not None:  # a flat model has one level, of one cell
+        return [Level(0, _whole("n_embd", config.n_embd))]
+    if config.levels is None:
+        return list(_LEVELS)
+    rows = _rows("levels", config.levels, "(radius, channels)").tolist()
+    if max(radius for radius, _ in rows) > 64:
+        raise ValueError(f"levels are (radius, channels), with radii up to 64, not {config.levels}")
+    return [Level(_whole("a radius", r, least=0), _whole("channels", c)) for r, c in rows]
+
+
+def _attn_width(config: GPTConfig) -> int:
+    if config.attn_width is None:
+        return config.n_embd or 48
+    return _whole("attn_width", config.attn_width)
+
+
+def _check_config(config: GPTConfig) -> None:
+    for name in ("vocab_size", "block_size", "n_layer", "n_head"):
+        _whole(name, getattr(config, name))
+    if type(config.dropout) not in (int, float) or not 0 <= config.dropout <= 1:
+        raise ValueError(f"dropout must be a number from 0 to 1, not {config.dropout!r}")
+    if config.n_embd is not None and config.levels is not None:
+        raise ValueError("give n_embd for a flat model or levels for a pyramid, not both")
+    if len(_levels(config)) > config.n_layer:
+        raise ValueError(
+            f"n_layer ({config.n_layer}) is below the number of levels; n_embd makes a flat model"
+        )
+    if _attn_width(config) % config.n_head:
+        raise ValueError(f"n_head ({config.n_head}) must divide attn_width ({_attn_width(config)})")
+    if isinstance(config.ffn, list | tuple) and len(config.ffn) != config.n_layer:
+        raise ValueError(f"ffn lists {len(config.ffn)} layers for {config.n_layer} blocks")
+
+
+def _triangle_side(side: int | None, n_embd: int, layout: str, heads: int) -> int:
+    def weights(n: int) -> int:
+        # The window leaves about one cell in 16 unused.
+        cells = {"open": n * (n + 1) // 2, "wrap": n * n, "window": 15 * n * n // 16}
+        return 4 * n_embd * heads * n + cells[layout]
+
+    _one_of("layout", layout, ("open", "wrap", "window"))
+    return _side(side, n_embd, weights, most=2048)
+
+
+def _strengths(strengths: Any, order: str) -> Tensor:
+    table = _rows("strengths", strengths, "(a, b, c)", (int, float)).float()
+    _one_of("order", order, ("cycle", "random"))
+    if order == "random" and len(table) == 1:
+        raise ValueError("order='random' needs several strengths to choose from")
+    return table
+
+
+def _square_side(side: int | None, n_embd: int, heads: int) -> int:
+    n = _side(side, n_embd, lambda n: 5 * n_embd * heads * n + n * n, most=1023)
+    if side is not None and side % 2 == 0:
+        raise ValueError(f"a square's side must be odd, not {side}")
+    return n if n % 2 else n - 1
 
 
 def _side(side: int | None, n_embd: int, weights: Callable[[int], int], most: int) -> int:
-    """Check a side, or take the largest that has a 4x MLP's weights, or 0.5% more."""
+    """Check a side. If none is given, take the largest with a 4× MLP's weights, or 0.5% more."""
     if side is None:
         side = next(n for n in itertools.count(1) if weights(n + 1) > 1.005 * 8 * n_embd**2)
     return _whole("side", side, most=most)
@@ -1167,9 +1460,9 @@ def _matrix_side(side: int | None, n_embd: int, most: int = 256) -> int:
 
 
 def _radius(radius: int | None, n_embd: int) -> int:
-    """Check the radius of a hexagon of this width, or take that of the page's level."""
+    """Check the radius of a hexagon of this width. If none is given, take the n-gon article's."""
     if radius is None:
-        radius = next((r for r, c in _LEVELS if _hexagon_size(r) * c == n_embd), None)
+        radius = next((level.radius for level in _LEVELS if level.width == n_embd), None)
     if radius is None or n_embd % _hexagon_size(_whole("radius", radius)):
         raise ValueError(f"hex needs a level of a pyramid; width {n_embd} is not a hexagon")
     return radius
@@ -1196,6 +1489,8 @@ def _whole(name: str, value: Any, least: int = 1, most: float = math.inf) -> int
     return int(value)
 
 
-def _one_of(name: str, value: Any, choices: Collection) -> None:
+def _one_of(name: str, value: Any, choices: Collection) -> Any:
+    # The types are compared too, because Python takes True and 1 to be equal.
     if not any(type(value) is type(choice) and value == choice for choice in choices):
         raise ValueError(f"{name} must be one of {', '.join(map(str, choices))}, not {value!r}")
+    return value

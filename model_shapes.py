@@ -1,19 +1,23 @@
 """A plain GPT whose feed-forward weights have a shape: triangle, cube, tetrahedron or hexagon.
 
-The layers are those of sections 4 and 5 of Simon Strandgaard's "Can square matrices be replaced
-by n-gons?" (github.com/neoneye/vibe-coding-lab), called "the page" below. Each states its idea in
-`formula`, as plain autograd, and has a fast path for the same sums. The file needs only torch.
+The layers come from sections 4 and 5 of the n-gon article, which is Simon Strandgaard's "Can square
+matrices be replaced by n-gons?" (github.com/neoneye/vibe-coding-lab). This file needs only torch.
 
     model = GPT(GPTConfig(vocab_size=65, block_size=64, ffn={"kind": "triangle", "layout": "wrap"}))
-    layer = FFNS["cube"](384)  # (..., 384) -> (..., 384), with as many weights as a 4x MLP
+    layer = FFNS["cube"](384)  # (..., 384) -> (..., 384), with as many weights as a 4× MLP
+
+Every layer projects its input x to h = Ax, multiplies features of h together, and projects the
+result back with C. In the code, A is proj_in and C is proj_out. Each layer states its idea in a
+method called `formula`. Training runs a faster form of the same sums, from the end of this file.
 """
 
 import inspect
 import itertools
 import math
 from collections.abc import Callable, Collection, Iterable
+from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import lru_cache, reduce
+from functools import lru_cache, partial, reduce
 from numbers import Integral
 from typing import Any
 
@@ -22,21 +26,23 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-# ------------------------------------------------------------------------------------ swept shapes
+# ---- The shapes ----
 
 
 class Triangle(nn.Module):
-    """A weight on each cell i + j + k = n - 1, swept along the lines of three directions.
+    """A triangle of weights. Each cell has three coordinates, with i + j + k = side - 1.
 
         i=3     o          h = Ax
         i=2    o o         y0[i] = sum W[i,j,k] h[j] h[k]
         i=1   o o o        y1[j] = sum W[i,j,k] h[i] h[k]
         i=0  o o o o       y2[k] = sum W[i,j,k] h[i] h[j]        y = C [y0 y1 y2]
 
-    These are the gradients of the energy sum W[i,j,k] h[i] h[j] h[k] by its three factors.
-    layout="wrap" takes the sum of the coordinates mod n, so every line has n cells.
-    sweeps=1 keeps only y0. A profile makes the long lines quieter or louder than the short ones.
-    heads (ours) cuts h into that many small shapes, which share W: far less work at large widths.
+    The cells that share a coordinate form a line, and a "sweep" adds up each line of one direction.
+    The three sweeps are the gradients of sum W[i,j,k] h[i] h[j] h[k] by its three factors.
+
+    layout="wrap" takes i + j + k modulo the side, so that all lines are equally long.
+    sweeps=1 keeps only y0. `profile` scales each line by its length: see _PROFILES.
+    `heads` is our addition. It cuts h into several small triangles that share W, to save work.
     """
 
     def __init__(
@@ -49,37 +55,36 @@ class Triangle(nn.Module):
         heads: int = 1,
     ) -> None:
         super().__init__()
-        _one_of("layout", layout, ("open", "wrap"))
-        _one_of("sweeps", sweeps, (1, 3))
-        _one_of("profile", profile, _PROFILES)
-        wrap = layout == "wrap"
-        n = _side(side, n_embd, heads, sweeps, lambda n: n * n if wrap else math.comb(n + 1, 2))
-        self.side, self.heads, self.sweeps, self.profile = n, heads, sweeps, profile
-        self.cells = _simplex(n, 3, wrap)
+        wrap = _one_of("layout", layout, ("open", "wrap")) == "wrap"
+        self.sweeps = _one_of("sweeps", sweeps, (1, 3))
+        self.profile = _one_of("profile", profile, _PROFILES)
+        self.heads = heads
+        self.side = n = _side(side, n_embd, heads, sweeps, partial(_triangle_size, wrap=wrap))
+        self.cells = _simplex(n, 3, wrap)  # (cell, 3)
         self.proj_in = nn.Linear(n_embd, heads * n, bias=False)
         self.weight = nn.Parameter(torch.empty((n, n) if wrap else (len(self.cells),)))
-        self.sweep = _Polynomial(_simplex_terms, n, 3, wrap, sweeps)
+        self.sweep = _Polynomial(_simplex_terms, n, 3, wrap, sweeps)  # the fast form of `formula`
         self.proj_out = nn.Linear(heads * sweeps * n, n_embd, bias=False)
-        fan_in = self.cells[:, 0].bincount().repeat(sweeps)  # the products that each line collects
-        self.fan_in = fan_in.repeat(heads)
-        self.loudness = _Table(_PROFILES[profile](fan_in.double()).float())
-        self.multiplications = 2 * heads * sweeps * len(self.cells)
+        line_lengths = self.cells[:, 0].bincount().repeat(sweeps)
+        self.fan_in = line_lengths.repeat(heads)  # how many products each output adds up
+        self.line_scale = _Table(_PROFILES[profile](line_lengths.double()).float())
+        self.multiplications = 2 * heads * sweeps * len(self.cells)  # per token, for studies
         self.reset_parameters()
 
     def formula(self, h: Tensor) -> Tensor:
         """(..., side) -> (..., sweeps * side)"""
         i, j, k = self.cells.to(h.device).T  # the coordinates of each cell
-        W, n = self.weight.flatten(), self.side  # and its weight
-        y0 = _sum_by(i, W * h[..., j] * h[..., k], n)
-        y1 = _sum_by(j, W * h[..., i] * h[..., k], n)
-        y2 = _sum_by(k, W * h[..., i] * h[..., j], n)
+        W = self.weight.flatten()  # the weight of each cell
+        y0 = _sum_by(i, W * h[..., j] * h[..., k], self.side)
+        y1 = _sum_by(j, W * h[..., i] * h[..., k], self.side)
+        y2 = _sum_by(k, W * h[..., i] * h[..., j], self.side)
         return torch.cat([y0, y1, y2][: self.sweeps], -1)
 
     def forward(self, x: Tensor) -> Tensor:
         h = self.proj_in(x).unflatten(-1, (self.heads, self.side))
-        y = self.formula(h) if _needs_formula(h) else self.sweep(h, self.weight)  # the same, fast
+        y = self.formula(h) if _needs_formula(h) else self.sweep(h, self.weight)
         if self.profile != "flat":
-            y = y * self.loudness(y).to(y.dtype)
+            y = y * self.line_scale(y).to(y.dtype)
         return self.proj_out(y.flatten(-2))
 
     def reset_parameters(self) -> None:
@@ -88,17 +93,28 @@ class Triangle(nn.Module):
 
 def _sum_by(line: Tensor, products: Tensor, lines: int) -> Tensor:
     """(..., cells) -> (..., lines): add up the products of the cells that lie on each line."""
-    return products.new_zeros(*products.shape[:-1], lines).index_add(-1, line, products)
+    sums = products.new_zeros(*products.shape[:-1], lines)
+    return sums.index_add(-1, line, products)
 
 
 def _simplex(side: int, corners: int, wrap: bool = False) -> Tensor:
-    """The cells (i, j, ...) whose coordinates add up to side - 1, one a row, in sorted order."""
-    free = torch.cartesian_prod(*[torch.arange(side, device="cpu")] * (corners - 1))
-    last = side - 1 - free.sum(1, keepdim=True)
-    return torch.cat([free, last % side], 1)[wrap | (last[:, 0] >= 0)]
+    """The cells whose coordinates add up to side - 1, in sorted order: (cell, corners).
+
+    Three corners give a triangle, and four a tetrahedron.
+    """
+    axis = torch.arange(side, device="cpu")
+    free = torch.cartesian_prod(*[axis] * (corners - 1))  # all coordinates but the last
+    last = side - 1 - free.sum(1)
+    cells = torch.column_stack([free, last % side])
+    return cells if wrap else cells[last >= 0]
 
 
-# How loud each line of a triangle is, given the number of products f that it collects.
+def _triangle_size(side: int, wrap: bool) -> int:
+    return side * side if wrap else side * (side + 1) // 2
+
+
+# A line that collects more products has a larger sum. The n-gon article tries scaling each line's
+# output by one of these functions of f, the number of its products.
 _PROFILES: dict[str, Callable[[Tensor], Tensor]] = {
     "flat": torch.ones_like,
     "lowered": lambda f: f**-0.5,
@@ -108,11 +124,55 @@ _PROFILES: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
+class Cube(nn.Module):
+    """A full cube of weights, swept along its three axes. The triangle is a diagonal slice of it.
+
+      o o o      h = Ax
+    o o o o      y0[i] = sum W[i,j,k] h[j] h[k], and likewise y1[j] and y2[k]
+    o o o o      y = C [y0 y1 y2]
+    o o o
+    """
+
+    sweeps = 3
+
+    def __init__(self, n_embd: int, side: int | None = None, heads: int = 1) -> None:
+        super().__init__()
+        self.heads = heads
+        self.side = n = _side(side, n_embd, heads, 3, lambda n: n**3)
+        self.proj_in = nn.Linear(n_embd, heads * n, bias=False)
+        self.weight = nn.Parameter(torch.empty(n, n, n))
+        self.sweep = _CubeSweeps(n)
+        self.proj_out = nn.Linear(heads * 3 * n, n_embd, bias=False)
+        self.multiplications = 6 * heads * n**3
+        self.reset_parameters()
+
+    def formula(self, h: Tensor) -> Tensor:
+        """(..., side) -> (..., 3 * side)"""
+        W = self.weight.flatten(0, 1)  # (i and j, k)
+        hi = h[..., :, None]
+        hj = h[..., None, :]
+        W_hk = F.linear(h, W).unflatten(-1, (self.side, self.side))  # (..., i, j), summed over k
+        y0 = (W_hk * hj).sum(-1)
+        y1 = (W_hk * hi).sum(-2)
+        y2 = (hi * hj).flatten(-2) @ W
+        return torch.cat([y0, y1, y2], -1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        h = self.proj_in(x).unflatten(-1, (self.heads, self.side))
+        # The fast form first rearranges all the weights, which does not pay for a few tokens.
+        use_formula = _needs_formula(h) or h.numel() <= 64 * self.side
+        y = self.formula(h) if use_formula else self.sweep(h, self.weight)
+        return self.proj_out(y.flatten(-2))
+
+    def reset_parameters(self) -> None:
+        nn.init.normal_(self.weight, std=self.side**-1.5)
+
+
 class Tetrahedron(nn.Module):
-    """A weight on each cell i + j + k + l = n - 1, swept parallel to each of the four faces.
+    """The triangle in one more dimension: cells with i + j + k + l = side - 1, and four sweeps.
 
                   o       h = Ax
-          o      o o      y0[i] = sum W[i,j,k,l] h[j] h[k] h[l], and so for j, k and l
+          o      o o      y0[i] = sum W[i,j,k,l] h[j] h[k] h[l], and likewise y1, y2 and y3
      o   o o    o o o     y = C [y0 y1 y2 y3]
     i=2  i=1     i=0
     """
@@ -121,8 +181,9 @@ class Tetrahedron(nn.Module):
 
     def __init__(self, n_embd: int, side: int | None = None, heads: int = 1) -> None:
         super().__init__()
-        n = _side(side, n_embd, heads, 4, lambda n: math.comb(n + 2, 3))
-        self.side, self.heads, self.cells = n, heads, _simplex(n, 4)
+        self.heads = heads
+        self.side = n = _side(side, n_embd, heads, 4, lambda n: math.comb(n + 2, 3))
+        self.cells = _simplex(n, 4)  # (cell, 4)
         self.proj_in = nn.Linear(n_embd, heads * n, bias=False)
         self.weight = nn.Parameter(torch.empty(len(self.cells)))
         self.sweep = _Polynomial(_simplex_terms, n, 4, False, 4)
@@ -132,10 +193,14 @@ class Tetrahedron(nn.Module):
 
     def formula(self, h: Tensor) -> Tensor:
         """(..., side) -> (..., 4 * side)"""
-        lines = self.cells.to(h.device).T  # i, j, k and l of each cell
-        W, (hi, hj, hk, hl) = self.weight, [h[..., line] for line in lines]
-        products = W * hj * hk * hl, W * hi * hk * hl, W * hi * hj * hl, W * hi * hj * hk
-        return torch.cat([_sum_by(*pair, self.side) for pair in zip(lines, products)], -1)
+        i, j, k, l = self.cells.to(h.device).T  # noqa: E741
+        hi, hj, hk, hl = h[..., i], h[..., j], h[..., k], h[..., l]
+        W = self.weight
+        y0 = _sum_by(i, W * hj * hk * hl, self.side)
+        y1 = _sum_by(j, W * hi * hk * hl, self.side)
+        y2 = _sum_by(k, W * hi * hj * hl, self.side)
+        y3 = _sum_by(l, W * hi * hj * hk, self.side)
+        return torch.cat([y0, y1, y2, y3], -1)
 
     def forward(self, x: Tensor) -> Tensor:
         h = self.proj_in(x).unflatten(-1, (self.heads, self.side))
@@ -146,52 +211,8 @@ class Tetrahedron(nn.Module):
         nn.init.normal_(self.weight, std=self.side**-2)
 
 
-class Cube(nn.Module):
-    """A full n x n x n array of weights, swept along its three axes.
-
-          o o o      h = Ax
-        o o o o      y0[i] = sum W[i,j,k] h[j] h[k], and so for j and k
-        o o o o      y = C [y0 y1 y2]
-        o o o
-
-    The triangle is its diagonal slice i + j + k = n - 1.
-    """
-
-    sweeps = 3
-
-    def __init__(self, n_embd: int, side: int | None = None, heads: int = 1) -> None:
-        super().__init__()
-        n = _side(side, n_embd, heads, 3, lambda n: n**3)
-        self.side, self.heads = n, heads
-        self.proj_in = nn.Linear(n_embd, heads * n, bias=False)
-        self.weight = nn.Parameter(torch.empty(n, n, n))
-        self.sweep = _CubeSweeps(n)
-        self.proj_out = nn.Linear(heads * 3 * n, n_embd, bias=False)
-        self.multiplications = 6 * heads * n**3
-        self.reset_parameters()
-
-    def formula(self, h: Tensor) -> Tensor:
-        """(..., side) -> (..., 3 * side)"""
-        W, hi, hj = self.weight.flatten(0, 1), h[..., :, None], h[..., None, :]  # W: (i and j, k)
-        Wh = F.linear(h, W).unflatten(-1, (self.side, self.side))  # (..., i, j): sum of W h[k]
-        y0, y1, y2 = (Wh * hj).sum(-1), (Wh * hi).sum(-2), (hi * hj).flatten(-2) @ W
-        return torch.cat([y0, y1, y2], -1)
-
-    def forward(self, x: Tensor) -> Tensor:
-        h = self.proj_in(x).unflatten(-1, (self.heads, self.side))
-        plain = _needs_formula(h) or h.numel() <= 64 * self.side  # few tokens repay no folding
-        y = self.formula(h) if plain else self.sweep(h, self.weight)
-        return self.proj_out(y.flatten(-2))
-
-    def reset_parameters(self) -> None:
-        nn.init.normal_(self.weight, std=self.side**-1.5)
-
-
-# ------------------------------------------------------------------------------------- the hexagon
-
-
 class HexConv(nn.Module):
-    """Two hexagons of features, multiplied as polynomials: y = C (Ax conv Bx).
+    """Two hexagons of features, multiplied as polynomials are: y = C (Ax conv Bx).
 
                                o o o
          o o        o o       o o o o       (a conv b)[s] = sum over cells p of a[p] b[s - p]
@@ -199,10 +220,11 @@ class HexConv(nn.Module):
          o o        o o       o o o o       The result has twice the radius. Its centre collects
                                o o o        a product from every cell, and a corner only one.
 
-    With wrap=True the hexagon tiles a torus, the result keeps its radius, and all cells are alike.
-    Each output is scaled by (products collected) ** -fan_in_power. In training, a share
-    ring_dropout of the tokens loses every ring beyond one drawn at random (our form of the page's
-    proposal), so that the layer may learn to do without its outer rings.
+    With wrap=True, what leaves the hexagon comes back in on the other side. The result then keeps
+    the radius, and every cell collects equally many products.
+    `fan_in_power` divides each output by the number of its products, raised to that power.
+    `ring_dropout` is our form of a proposal in the n-gon article. In training, this share of the
+    tokens loses the rings beyond a random one, so that the outer rings can be trimmed later.
     """
 
     def __init__(
@@ -214,89 +236,84 @@ class HexConv(nn.Module):
         ring_dropout: float = 0.0,
     ) -> None:
         super().__init__()
-        _one_of("wrap", wrap, (False, True))
+        self.wrap = _one_of("wrap", wrap, (False, True))
         self.fan_in_power = _fraction("fan_in_power", fan_in_power)
         self.ring_dropout = _fraction("ring_dropout", ring_dropout)
-        growth = 1 if wrap else 2
-        if radius is None:
-            radius = _fit(n_embd, lambda r: n_embd * sum(map(_hexagon_size, (r, r, growth * r))))
-        self.radius, self.wrap = _whole("radius", radius, most=64), wrap
-        self._lay_out(outer_ring=growth * radius)
-        self.proj_in = nn.Linear(n_embd, 2 * _hexagon_size(radius), bias=False)
+        growth = 1 if wrap else 2  # of the radius, from the factors to the result
+        self.radius = _radius(radius, n_embd, growth)
+        self._lay_out(outer_ring=growth * self.radius)
+        self.proj_in = nn.Linear(n_embd, 2 * _hexagon_size(self.radius), bias=False)
         self.proj_out = nn.Linear(len(self.rings), n_embd, bias=False)
 
     def formula(self, h: Tensor) -> Tensor:
-        """(..., cells of a then cells of b) -> (..., cells of the result)"""
+        """(..., the cells of a and then those of b) -> (..., the cells of the result)"""
         a, b = h.chunk(2, dim=-1)
         products = a[..., :, None] * b[..., None, :]  # every cell of a with every cell of b
-        place = self.places_in(h)  # cells lie on a circle, so that adding cells adds their places
-        lands = (place[:, None] + place[None, :]) % self.length
-        return _sum_by(lands.flatten(), products.flatten(-2), self.length)[..., self.places_out(h)]
+        # Each cell has a place on a circle, chosen so that adding two cells adds their places.
+        place = self.places_in(h)
+        target = (place[:, None] + place[None, :]) % self.length
+        circle = _sum_by(target.flatten(), products.flatten(-2), self.length)
+        return circle[..., self.places_out(h)]
 
     def forward(self, x: Tensor) -> Tensor:
         h = self.proj_in(x)
-        if _needs_formula(h):
-            y = self.formula(h)
-        else:  # the same, fast: on the circle it is a cyclic convolution, which an FFT does
-            a, b = _wide(h).reshape(-1, h.size(-1)).chunk(2, dim=1)
-            y = _Convolve.apply(a, b, self.places_in(h), self.places_out(h), self.length)
-            y = y.view(*h.shape[:-1], -1).type_as(h)
+        y = self.formula(h) if _needs_formula(h) else self._convolve(h)
         if self.fan_in_power:
             y = y * self.collected(y).to(y.dtype) ** -self.fan_in_power
         if self.training and self.ring_dropout:
-            tokens = (*y.shape[:-1], 1)
-            spared = torch.rand(tokens, device=y.device) >= self.ring_dropout
-            last_ring = torch.randint(self.outer_ring, tokens, device=y.device)
+            one_per_token = (*y.shape[:-1], 1)
+            spared = torch.rand(one_per_token, device=y.device) >= self.ring_dropout
+            last_ring = torch.randint(self.outer_ring, one_per_token, device=y.device)
             y = y * (spared | (self.ring(y) <= last_ring))
         return self.proj_out(y)
 
-    def _lay_out(self, outer_ring: int) -> None:
-        self.length, places_in, places_out = _circle(self.radius, self.wrap, outer_ring)
-        self.places_in, self.places_out = _Table(places_in), _Table(places_out)
-        ones = _spectrum(torch.ones_like(places_in).double(), places_in, self.length)
-        self.fan_in = _cells(ones * ones, places_out, self.length).round().long()
-        self.outer_ring, self.rings = outer_ring, _hexagon(outer_ring)[2]
-        self.collected, self.ring = _Table(self.fan_in), _Table(self.rings)
-        self.multiplications = int(self.fan_in.sum())
-
     def trim(self, rings: int) -> "HexConv":
-        """Drop the result's outer rings for good: proj_out shrinks, and so may the FFTs."""
+        """Drop the result's outer rings for good. That shrinks proj_out, and maybe the FFTs."""
         _whole("rings", rings, most=self.outer_ring - 1)
         kept = self.proj_out.weight[:, self.rings <= self.outer_ring - rings]
-        self.proj_out.weight, self.proj_out.in_features = nn.Parameter(kept), kept.size(1)
+        self.proj_out.weight = nn.Parameter(kept)
+        self.proj_out.in_features = kept.size(1)
         self._lay_out(self.outer_ring - rings)
         return self.to(kept.device)
 
+    def _convolve(self, h: Tensor) -> Tensor:
+        """The fast form of `formula`. On the circle it is a cyclic convolution, for an FFT."""
+        a, b = _wide(h).reshape(-1, h.size(-1)).chunk(2, dim=1)
+        y = _Convolve.apply(a, b, self.places_in(h), self.places_out(h), self.length)
+        return y.view(*h.shape[:-1], -1).type_as(h)
+
+    def _lay_out(self, outer_ring: int) -> None:
+        self.outer_ring = outer_ring
+        self.length, places_in, places_out = _circle(self.radius, self.wrap, outer_ring)
+        self.places_in = _Table(places_in)
+        self.places_out = _Table(places_out)
+        # Convolving two hexagons of ones counts the products that each output collects.
+        ones = _spectrum(torch.ones_like(places_in).double(), places_in, self.length)
+        self.fan_in = _cells(ones * ones, places_out, self.length).round().long()
+        self.collected = _Table(self.fan_in)
+        _, _, self.rings = _hexagon(outer_ring)
+        self.ring = _Table(self.rings)
+        self.multiplications = int(self.fan_in.sum())
+
 
 def _hexagon(radius: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Coordinates q and r, and the ring, of each cell of a hexagon, sorted by q and then r."""
-    q, r = torch.cartesian_prod(*[torch.arange(-radius, radius + 1, device="cpu")] * 2).T
-    ring = (q.abs() + r.abs() + (q + r).abs()) // 2
-    return q[ring <= radius], r[ring <= radius], ring[ring <= radius]
+    """The coordinates q and r of each cell of a hexagon, and its ring, sorted by q and then r."""
+    axis = torch.arange(-radius, radius + 1, device="cpu")
+    q, r = torch.cartesian_prod(axis, axis).T
+    ring = (q.abs() + r.abs() + (q + r).abs()) // 2  # the distance from the centre
+    inside = ring <= radius
+    return q[inside], r[inside], ring[inside]
 
 
 def _hexagon_size(radius: int) -> int:
     return 3 * radius * (radius + 1) + 1
 
 
-def _circle(radius: int, wrap: bool, outer_ring: int) -> tuple[int, Tensor, Tensor]:
-    """The length of a circle, and the places on it of a factor's cells and of the result's."""
-    if wrap:  # a hexagonal torus is exactly such a circle
-        length, step_q, step_r = _hexagon_size(radius), radius + 1, -radius
-    else:  # row after row, with room for the result, at a length that FFTs are quick at
-        step_q, step_r = 2 * radius + outer_ring + 1, 1
-        quick = sorted(odd << shift for odd in (1, 3, 5, 7) for shift in range(18))
-        length = next(n for n in quick if n > (step_q - 1) * step_q)
-    hexagons = _hexagon(radius), _hexagon(outer_ring)
-    places_in, places_out = ((step_q * q + step_r * r) % length for q, r, _ in hexagons)
-    return length, places_in, places_out
-
-
-# --------------------------------------------------------------------------------------- baselines
+# ---- The usual layers, which the shapes are compared with ----
 
 
 class MLP(nn.Module):
-    """y = C gelu(Ax)"""
+    """The usual layer, as in nanoGPT: y = C gelu(Ax)."""
 
     def __init__(self, n_embd: int, hidden: int | None = None) -> None:
         super().__init__()
@@ -309,7 +326,7 @@ class MLP(nn.Module):
 
 
 class Bilinear(nn.Module):
-    """y = C (Ax * Bx), feature by feature. proj_in holds A above B."""
+    """y = C (Ax * Bx), multiplied feature by feature. proj_in holds both A and B."""
 
     def __init__(self, n_embd: int, hidden: int | None = None) -> None:
         super().__init__()
@@ -324,13 +341,14 @@ class Bilinear(nn.Module):
 
 
 class SwiGLU(Bilinear):
-    """y = C (silu(Ax) * Bx)"""
+    """Llama's layer: y = C (silu(Ax) * Bx)."""
 
     def forward(self, x: Tensor) -> Tensor:
         a, b = self.proj_in(x).chunk(2, dim=-1)
         return self.proj_out(F.silu(a) * b)
 
 
+# Every kind of layer, by name. Each takes n_embd, and then its options. Add your own here.
 FFNS: dict[str, Callable[..., nn.Module]] = {
     "mlp": MLP,
     "swiglu": SwiGLU,
@@ -342,25 +360,12 @@ FFNS: dict[str, Callable[..., nn.Module]] = {
 }
 
 
-@torch.no_grad()
-def match_scale(layer: Any, host_ffn: nn.Module, n_embd: int, x: Tensor | None = None) -> nn.Module:
-    """Rescale a new layer, so that on a typical token of x it is as loud as the one it replaces."""
-    layer.to(next(host_ffn.parameters()))  # its device and precision
-    weight = getattr(layer, "weight", layer.proj_out.weight)  # the output is linear in either
-    x = (torch.randn(1, 64, n_embd) if x is None else x).to(weight)  # as from a fresh LayerNorm
-    was_training = host_ffn.training
-    theirs, ours = host_ffn.eval()(x).std(-1), layer(x).std(-1)  # dropout would inflate theirs
-    weight *= theirs.median() / ours.median()  # a few tokens can be far louder than the rest
-    host_ffn.train(was_training)
-    return layer
-
-
-# --------------------------------------------------------------------------------- the transformer
+# ---- The transformer ----
 
 
 @dataclass
 class GPTConfig:
-    """The defaults are the page's tiny model."""
+    """The defaults are those of the n-gon article's tiny model."""
 
     vocab_size: int
     block_size: int
@@ -368,83 +373,77 @@ class GPTConfig:
     n_head: int = 4
     n_embd: int = 64
     dropout: float = 0.0
-    # A kind (a name in FFNS, or your own class); or a dict of "kind", its options and "rezero"; or
-    # a list with one of these for each block, in which None removes the layer.
+    # The feed-forward layer. Give a name from FFNS below, or a class of your own. For options, give
+    # a dict, such as {"kind": "triangle", "side": 50}. A list has one such entry for each block,
+    # and None leaves a block without the layer.
     ffn: str | dict | list | Callable | None = "triangle"
-    seed: int = 0  # for a layer that draws its state by lot at each step; none in this file does
+    seed: int = 0  # passed on to any layer that has a set_step method; none in this file has
 
     def __post_init__(self) -> None:
-        for name in ("vocab_size", "block_size", "n_layer", "n_head", "n_embd"):
-            _whole(name, getattr(self, name))
-        _fraction("dropout", self.dropout)
-        if self.n_embd % self.n_head:
-            raise ValueError(f"n_head ({self.n_head}) must divide n_embd ({self.n_embd})")
-        if isinstance(self.ffn, list | tuple) and len(self.ffn) != self.n_layer:
-            raise ValueError(f"ffn lists {len(self.ffn)} layers for {self.n_layer} blocks")
+        _check_config(self)
 
 
 class _Attention(nn.Module):
     def __init__(self, config: GPTConfig) -> None:
         super().__init__()
-        self.n_head, self.dropout = config.n_head, config.dropout
+        self.n_head = config.n_head
+        self.dropout = config.dropout
         self.qkv = nn.Linear(config.n_embd, 3 * config.n_embd, bias=False)
         self.proj = nn.Linear(config.n_embd, config.n_embd, bias=False)
         self.multiplications = 2 * config.block_size * config.n_embd
 
     def forward(self, x: Tensor) -> Tensor:
         heads = self.qkv(x).unflatten(-1, (3, self.n_head, -1))
-        q, k, v = (part.transpose(1, 2) for part in heads.unbind(2))  # (B, head, T, head size)
+        q, k, v = (part.transpose(1, 2) for part in heads.unbind(2))  # (B, n_head, T, head size)
         dropout = self.dropout if self.training else 0.0
         y = F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=True)
         return self.proj(y.transpose(1, 2).flatten(2))
 
 
 class _Block(nn.Module):
-    def __init__(self, config: GPTConfig, spec: Any) -> None:
+    def __init__(self, config: GPTConfig, options: dict[str, Any] | None) -> None:
         super().__init__()
+        self.drop = nn.Dropout(config.dropout)
         self.attn_norm = nn.LayerNorm(config.n_embd)
         self.attn = _Attention(config)
-        self.ffn, rezero = _build_ffn(spec, config.n_embd)
-        self.ffn_norm = nn.Identity() if self.ffn is None else nn.LayerNorm(config.n_embd)
-        gains = (config.n_embd,) if rezero == "channel" else ()
-        self.gain = nn.Parameter(torch.zeros(gains)) if rezero else None
-        self.drop = nn.Dropout(config.dropout)
-
-    def reset_parameters(self) -> None:
-        if self.gain is not None:  # ReZero (Bachlechner et al. 2020): the layer starts switched off
-            nn.init.zeros_(self.gain)
+        self.ffn: Any = None
+        if options is not None:
+            self.ffn = _build_ffn(config.n_embd, options)
+            self.ffn_norm = nn.LayerNorm(config.n_embd)
+        # Two options can multiply the FFN's output. Both of these are None by default.
+        self.gain = _rezero_gain(options, config.n_embd)  # a learned number
+        self.rescale: Tensor | None
+        self.register_buffer("rescale", None)  # a fixed number, which rescale_ffn may set
 
     def forward(self, x: Tensor) -> Tensor:
         x = x + self.drop(self.attn(self.attn_norm(x)))
         if self.ffn is None:
             return x
         y = self.drop(self.ffn(self.ffn_norm(x)))
-        return x + (y if self.gain is None else self.gain * y)
+        if self.gain is not None:
+            y = self.gain * y
+        if self.rescale is not None:
+            y = self.rescale * y
+        return x + y
 
 
 class GPT(nn.Module):
-    """Token ids (B, T) -> logits (B, T, vocab_size)."""
-
     def __init__(self, config: GPTConfig) -> None:
         super().__init__()
         self.config = config
-        ffn = config.ffn
-        specs = ffn if isinstance(ffn, list | tuple) else [ffn] * config.n_layer
+        ffn_options = _ffn_options(config)  # one entry for each block
         self.token_embedding = nn.Embedding(config.vocab_size, config.n_embd)
         self.position_embedding = nn.Embedding(config.block_size, config.n_embd)
         self.drop = nn.Dropout(config.dropout)
-        self.blocks = nn.ModuleList(_Block(config, spec) for spec in specs)
+        self.blocks = nn.ModuleList(_Block(config, options) for options in ffn_options)
         self.norm = nn.LayerNorm(config.n_embd)
         self.head = nn.Linear(config.n_embd, config.vocab_size, bias=False)
-
-    def set_step(self, step: int | None) -> None:
-        """Put every layer in its state for that training step, or, with None, for evaluation."""
-        for number, block in enumerate(self.blocks):
-            for module in block.modules():
-                if set_step := getattr(module, "set_step", None):
-                    set_step(step, self.config.seed, number)
+        for block, options in zip(self.blocks, ffn_options):
+            if options is not None:
+                rescale_ffn(block, config.n_embd, options.get("rescale", False))
 
     def forward(self, idx: Tensor) -> Tensor:
+        """Token ids (B, T) -> the logits of each next token, (B, T, vocab_size)."""
         if idx.size(1) > self.config.block_size:
             raise ValueError(f"{idx.size(1)} tokens exceed block_size {self.config.block_size}")
         positions = torch.arange(idx.size(1), device=idx.device)
@@ -452,6 +451,138 @@ class GPT(nn.Module):
         for block in self.blocks:
             x = block(x)
         return self.head(self.norm(x))
+
+    @torch.no_grad()
+    def generate(
+        self, idx: Tensor, max_new_tokens: int, temperature: float = 1.0, top_k: int | None = None
+    ) -> Tensor:
+        """Extend the token ids (B, T). Call model.eval() first. Temperature 0 is greedy."""
+        if temperature < 0:
+            raise ValueError(f"temperature cannot be negative, but is {temperature}")
+        for _ in range(max_new_tokens):
+            context = idx[:, -self.config.block_size :]
+            logits = self(context)[:, -1].float()  # (B, vocab_size)
+            choices = min(top_k or logits.size(1), logits.size(1))
+            logits, ids = logits.topk(choices)  # the likeliest token comes first
+            logits = logits - logits[:, :1]  # so that a tiny temperature cannot overflow
+            probabilities = F.softmax(logits / max(temperature, 1e-30), dim=-1)
+            next_ids = ids.gather(1, probabilities.multinomial(1))  # (B, 1)
+            idx = torch.cat([idx, next_ids], dim=1)
+        return idx
+
+    def set_step(self, step: int | None) -> None:
+        """Tell the training step to any layer that asks for it. None stands for evaluation."""
+        for number, block in enumerate(self.blocks):
+            for module in block.modules():
+                set_step = getattr(module, "set_step", None)
+                if set_step is not None:
+                    set_step(step, self.config.seed, number)
+
+
+# ---- Options that work with any layer ----
+
+
+def _rezero_gain(options: dict[str, Any] | None, n_embd: int) -> nn.Parameter | None:
+    """The option "rezero": a learned gain that starts at zero (Bachlechner et al. 2020).
+
+    The FFN is then switched off at first, and the model can learn how much of it to use.
+    """
+    rezero = options.get("rezero", False) if options else False
+    if rezero == "channel":
+        return nn.Parameter(torch.zeros(n_embd))
+    if rezero not in (True, False):
+        raise ValueError(f"rezero must be True, False or 'channel', not {rezero!r}")
+    return nn.Parameter(torch.zeros(())) if rezero else None
+
+
+@torch.no_grad()
+def rescale_ffn(block: Any, n_embd: int, factor: float, features: Callable | None = None) -> None:
+    """The option "rescale": give a block's FFN a fixed multiplier, which a checkpoint stores.
+
+    A layer's initial scale can move its loss as much as its formula does. So we measure what
+    proj_out reads on random input, and scale that to `factor` times the size of a GELU's output.
+
+    A layer that is not built like ours gets the multiplier on its output. We then measure that
+    output, or `features(x)` if the caller can work out what the layer's last matrices read.
+    """
+    if factor is False:
+        return
+    if not isinstance(factor, int | float) or not 0 < factor < math.inf:
+        raise ValueError(f"rescale must be True, False or a number above 0, not {factor!r}")
+    gelu_weight = nn.Linear(n_embd, n_embd).weight
+    x = torch.randn(32, 8, n_embd)
+    wanted = factor * F.gelu(F.linear(x, gelu_weight)).square().mean().sqrt()
+
+    def multiplier_of(values: Tensor) -> Tensor:
+        size = values.norm() / values.numel() ** 0.5  # the root mean square
+        return torch.where(size > 0, wanted.to(size) / size, float(factor))
+
+    x = x.to(next(block.parameters()))
+    read, output = _run_once(block.ffn, x)
+    if read is not None:
+        block.ffn.proj_out = _Rescaled(block.ffn.proj_out, multiplier_of(read))
+    else:
+        block.rescale = nn.Buffer(multiplier_of(features(x) if features else output))
+
+
+def _run_once(layer: Any, x: Tensor) -> tuple[Tensor | None, Tensor]:
+    """What the layer's proj_out reads, if it is built as ours are, and the layer's output."""
+    linears = {name for name, part in layer.named_modules() if isinstance(part, nn.Linear)}
+    is_like_ours = linears == {"proj_in", "proj_out"} and type(layer.proj_out) is nn.Linear
+    inputs: list[Tensor] = []
+    with ExitStack() as undo:
+        if is_like_ours:
+            hook = layer.proj_out.register_forward_pre_hook(lambda _, args: inputs.extend(args))
+            undo.callback(hook.remove)
+        undo.callback(layer.train, layer.training)
+        output = layer.eval()(x)
+    return (inputs[0] if inputs else None), output
+
+
+class _Rescaled(nn.Linear):
+    """A linear layer whose input is first multiplied by the fixed number `alpha`."""
+
+    def __init__(self, linear: nn.Linear, alpha: Tensor) -> None:
+        # On the meta device no weights are drawn. We take over those of `linear`.
+        super().__init__(linear.in_features, linear.out_features, device="meta")
+        self.weight = linear.weight
+        self.bias = linear.bias
+        self.alpha = nn.Buffer(alpha)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(self.alpha * x)
+
+
+@torch.no_grad()
+def match_scale(layer: Any, host_ffn: nn.Module, n_embd: int, x: Tensor | None = None) -> nn.Module:
+    """Scale a new layer's weights, so that its output is as large as that of the FFN it replaces.
+
+    Both are measured on `x`. By default that is noise, such as a new LayerNorm would give them.
+    """
+    like = next(host_ffn.parameters())
+    layer.to(like)  # the same device and precision
+    if like.is_meta:  # there are no values to measure, as the weights are about to be loaded
+        return layer
+    if x is None:
+        x = torch.randn(1, 64, n_embd)
+    was_training = host_ffn.training
+    host_ffn.eval()  # dropout would make its output look larger
+    # We take the median over the tokens, because a few can be far larger than the rest.
+    old_size = host_ffn(x.to(like)).std(-1).median()
+    new_size = layer(x.to(like)).std(-1).median()
+    host_ffn.train(was_training)
+
+    # The output is linear in proj_out, and also in a shape's own weights. Those are what we scale,
+    # unless the old layer starts at zero: then proj_out is zeroed, as it is in the old layer.
+    weight = layer.proj_out.weight
+    if hasattr(layer, "weight") and old_size > 0:
+        weight = layer.weight
+    scaled = weight * (old_size / new_size)
+    if not (0 < new_size < math.inf and scaled.isfinite().all()):
+        sizes = f"the new layer's output has size {new_size:g}, and the old one's {old_size:g}"
+        raise ValueError(f"cannot match the scales: {sizes}; use the new layer as it is")
+    weight.copy_(scaled)
+    return layer
 
 
 # ==================================================================================================
@@ -491,6 +622,26 @@ class _CubeSweeps(nn.Module):
         inputs = _stored(h.reshape(-1, len(weight)).T), self.fold(slices.flatten(0, 1))
         y = checkpoint(self.multiply, *inputs, use_reentrant=False)  # redo the pairs, not keep them
         return y.view(*h.shape[:-1], y.size(1))
+
+
+def _circle(radius: int, wrap: bool, outer_ring: int) -> tuple[int, Tensor, Tensor]:
+    """Lay hexagons out on a circle, so that adding two cells adds their places on it.
+
+    Returns the circle's length, the places of a factor's cells, and those of the result's cells.
+    """
+    if wrap:  # a hexagonal torus is exactly such a circle
+        length = _hexagon_size(radius)
+        step_q, step_r = radius + 1, -radius
+    else:  # the rows follow one another, with enough room between them for the result
+        step_q, step_r = 2 * radius + outer_ring + 1, 1
+        quick_for_ffts = sorted(odd * 2**power for odd in (1, 3, 5, 7) for power in range(18))
+        length = next(n for n in quick_for_ffts if n > (step_q - 1) * step_q)
+
+    def places(hexagon_radius: int) -> Tensor:
+        q, r, _ = _hexagon(hexagon_radius)
+        return (step_q * q + step_r * r) % length
+
+    return length, places(radius), places(outer_ring)
 
 
 def _spectrum(x: Tensor, places: Tensor, length: int) -> Tensor:
@@ -540,7 +691,7 @@ class _Convolve(torch.autograd.Function):
         return d_a, d_b, None, None, None
 
 
-# --------------------------------------------------------------------- fast paths: the fused sweep
+# ---- The fast form of a sweep ----
 
 
 class _Polynomial(nn.Module):
@@ -766,7 +917,7 @@ class _Banded(torch.autograd.Function):
         return d_h.T, d_folded, None, None
 
 
-# ------------------------------------------------------------------------ fast paths: their tables
+# ---- The tables that the fast forms look things up in ----
 
 
 def _needs_formula(x: Tensor) -> bool:
@@ -875,7 +1026,7 @@ def _wide(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
-# ------------------------------------------------------------------------------------------ checks
+# ---- Reading and checking arguments ----
 
 _MAX_CELLS = 2**23  # in one shape; beyond it the index tables alone take gigabytes
 
@@ -883,34 +1034,81 @@ _MAX_CELLS = 2**23  # in one shape; beyond it the index tables alone take gigaby
 def _side(
     side: int | None, n_embd: int, heads: int, sweeps: int, cells: Callable[[int], int]
 ) -> int:
-    """Check a shape's side, or fit one to the budget of a 4x MLP."""
+    """Check a shape's side. If none is given, choose the one with about a 4× MLP's weights."""
+
+    def weights(n: int) -> int:
+        proj_in = n_embd * heads * n
+        return proj_in + cells(n) + sweeps * proj_in
+
     _whole("heads", heads, most=4 * n_embd)
     if side is None:
-        side = _fit(n_embd, lambda n: n_embd * heads * n * (1 + sweeps) + cells(n))
+        side = _largest_size(n_embd, weights)
     if cells(_whole("side", side)) > _MAX_CELLS:
         raise ValueError(f"side {side} gives {cells(side):,} cells; the limit is {_MAX_CELLS:,}")
     return side
 
 
-def _fit(n_embd: int, weights: Callable[[int], int]) -> int:
-    """The largest size with a 4x MLP's weights, or 0.5% more: this gives all the page's sizes."""
-    return next(n for n in itertools.count(1) if weights(n + 1) > 1.005 * 8 * n_embd**2)
+def _radius(radius: int | None, n_embd: int, growth: int) -> int:
+    """Likewise for a HexConv, whose result has `growth` times the radius of its two factors."""
+
+    def weights(r: int) -> int:
+        return n_embd * (2 * _hexagon_size(r) + _hexagon_size(growth * r))
+
+    if radius is None:
+        radius = _largest_size(n_embd, weights)
+    return _whole("radius", radius, most=64)
 
 
-def _build_ffn(spec: Any, n_embd: int) -> tuple[nn.Module | None, bool | str]:
-    """The layer that one entry of GPTConfig.ffn asks for, and whether it has a gain."""
-    if spec is None:
-        return None, False
-    options = dict(spec) if isinstance(spec, dict) else {"kind": spec}
-    kind, rezero = options.pop("kind", None), options.pop("rezero", False)
-    _one_of("rezero", rezero, (False, True, "channel"))
-    if not callable(kind):
-        _one_of("the ffn's kind", kind, FFNS)
-        known = [*inspect.signature(FFNS[kind]).parameters, "rezero"][1:]
-        for name in options:
-            _one_of(f"an option of {kind}", name, known)
-        kind = FFNS[kind]
-    return kind(n_embd, **options), rezero
+def _largest_size(n_embd: int, weights: Callable[[int], int]) -> int:
+    """The largest size with at most a 4× MLP's weights, or 0.5% more.
+
+    That allowance gives exactly the sizes that the n-gon article uses.
+    """
+    budget = 1.005 * 8 * n_embd**2
+    return next(n for n in itertools.count(1) if weights(n + 1) > budget)
+
+
+_BLOCK_OPTIONS = "kind", "rezero", "rescale"  # any other option is passed on to the layer
+
+
+def _ffn_options(config: GPTConfig) -> list[dict[str, Any] | None]:
+    """config.ffn in one form: for each block, a dict of its layer's options, or None."""
+    entries: Any = config.ffn
+    if not isinstance(entries, list | tuple):
+        entries = [entries] * config.n_layer
+    options = []
+    for entry in entries:
+        if entry is None or isinstance(entry, dict):
+            options.append(entry)
+        else:
+            options.append({"kind": entry})
+    return options
+
+
+def _build_ffn(n_embd: int, options: dict[str, Any]) -> nn.Module:
+    kind: Any = options.get("kind")
+    own_options = {name: options[name] for name in options if name not in _BLOCK_OPTIONS}
+    if callable(kind):
+        return kind(n_embd, **own_options)
+    _check_kind(kind, own_options)
+    return FFNS[kind](n_embd, **own_options)
+
+
+def _check_kind(kind: Any, options: dict[str, Any]) -> None:
+    _one_of("the ffn's kind", kind, FFNS)
+    _, *own_options = inspect.signature(FFNS[kind]).parameters  # the first is n_embd
+    for name in options:
+        _one_of(f"an option of {kind}", name, [*own_options, "rezero", "rescale"])
+
+
+def _check_config(config: GPTConfig) -> None:
+    for name in ("vocab_size", "block_size", "n_layer", "n_head", "n_embd"):
+        _whole(name, getattr(config, name))
+    _fraction("dropout", config.dropout)
+    if config.n_embd % config.n_head:
+        raise ValueError(f"n_head ({config.n_head}) must divide n_embd ({config.n_embd})")
+    if isinstance(config.ffn, list | tuple) and len(config.ffn) != config.n_layer:
+        raise ValueError(f"ffn lists {len(config.ffn)} layers for {config.n_layer} blocks")
 
 
 def _whole(name: str, value: Any, least: int = 1, most: float = math.inf) -> int:
@@ -927,6 +1125,8 @@ def _fraction(name: str, value: Any) -> float:
     return value
 
 
-def _one_of(name: str, value: Any, choices: Collection) -> None:
+def _one_of(name: str, value: Any, choices: Collection) -> Any:
+    # The types are compared too, because Python takes True and 1 to be equal.
     if not any(type(value) is type(choice) and value == choice for choice in choices):
         raise ValueError(f"{name} must be one of {', '.join(map(str, choices))}, not {value!r}")
+    return value

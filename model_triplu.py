@@ -1,20 +1,17 @@
-"""A plain GPT whose feed-forward layer (FFN) can multiply its features together.
+"""A plain GPT whose feed-forward layer (FFN) multiplies its features together.
 
-TriPLU (He Zhang, arXiv:2608.20360) has no activation function. Three projections are multiplied:
-
-    FFN(x) = W_out (α · W₁x ⊙ W₂x ⊙ W₃x)
-
-This file needs only torch: copy it, and use the whole model or one layer.
+This file needs only torch. Copy it, and use the whole model or one layer:
 
     model = GPT(GPTConfig(vocab_size=65, block_size=64, ffn="triplu"))
     layer = FFNS["triplu"](384)  # (..., 384) -> (..., 384)
 
-Without a `hidden` size, every layer takes the 8 · n_embd² weights of a 4× MLP.
+TriPLU comes first, then its rivals, then the transformer, and then the rarer variants.
 """
 
 import inspect
 import math
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial, reduce
 from typing import Any
@@ -23,109 +20,107 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-_STD = 0.02  # weights start as N(0, 0.02²)
+_STD = 0.02  # the standard deviation of the initial weights, as in GPT-2
 
 
-# ---- Feed-forward layers. `multiplications` counts those per token outside the projections. ----
+class TriPLU(nn.Module):
+    """Three projections of the input, multiplied feature by feature (Zhang, arXiv:2608.20360).
 
+        FFN(x) = W_out (α · W₁x ⊙ W₂x ⊙ W₃x)
 
-class Product(nn.Module):
-    """W_out (α · W₁x ⊙ … ⊙ W_degree x). Degree 3 is TriPLU; 2 and 4 are the paper's controls.
-
-    `norm` divides the product by its RMS over the branch (our reading of the paper's normalised
-    branch). The product then has size 1 already, so α defaults to 1.
+    There is no activation function. A product of three small numbers is tiny, so the number α
+    scales it back up.
     """
 
     def __init__(
         self,
         n_embd: int,
-        degree: int = 3,
         hidden: int | None = None,
         alpha: float | None = None,
         learn_alpha: bool = False,
-        norm: bool = False,
+        out_std: float = _STD,
     ) -> None:
         super().__init__()
-        if not isinstance(degree, int) or not 2 <= degree <= 16:
-            raise ValueError(f"degree must be a whole number from 2 to 16, not {degree!r}")
-        hidden = _hidden_size(hidden, n_embd, streams=degree)
-        self.degree, self.norm = degree, _switch("norm", norm)
-        self.proj_in = _Linear(n_embd, degree * hidden)  # every stream in one matrix multiply
-        self.proj_out = _Linear(hidden, n_embd)
-        self.start = 1.0 if norm and alpha is None else _scale(alpha, n_embd, degree)
-        learned = _switch("learn_alpha", learn_alpha)
-        self.alpha = nn.Parameter(torch.tensor(self.start)) if learned else self.start
-        self.multiplications = (degree - 1) * hidden
+        hidden = _hidden_size(hidden, n_embd, factors=3)
+        alpha = _alpha(alpha, n_embd, factors=3)
+        self.proj_in = _Linear(n_embd, 3 * hidden)  # W₁, W₂ and W₃, stacked into one matrix
+        self.proj_out = _Linear(hidden, n_embd, std=out_std)
+        self.alpha = nn.Parameter(torch.tensor(alpha)) if learn_alpha else alpha
+        self.multiplications = 2 * hidden  # per token, outside the matrices; studies report it
 
     def forward(self, x: Tensor) -> Tensor:
-        streams = self.proj_in(x).chunk(self.degree, dim=-1)  # degree × (..., hidden)
-        product = reduce(torch.mul, streams)  # TriPLU: a * b * c
-        if self.norm:
-            product = F.rms_norm(product, product.shape[-1:], eps=1e-8)
-        return self.proj_out(self.alpha * product)
+        a, b, c = self.proj_in(x).chunk(3, dim=-1)  # each is (..., hidden)
+        product = self.alpha * (a * b * c)
+        return self.proj_out(product)
+
+
+def _hidden_size(hidden: int | None, n_embd: int, factors: int) -> int:
+    """By default, the size at which a layer has as many weights as nanoGPT's MLP: 8 · n_embd²."""
+    if hidden is not None:
+        return _positive_whole_number("hidden", hidden)
+    matrices = factors + 1  # one for each factor, and W_out
+    return 8 * n_embd // matrices
+
+
+def _alpha(alpha: float | None, n_embd: int, factors: int) -> float:
+    """By default, the α that makes a product about as large as a GELU's output at initialisation.
+
+    If each factor has the standard deviation s, their product has s ** factors, and GELU(s) is near
+    s / 2. This rule is ours. It gives 4.9 at width 256, where the TriPLU paper uses 5.
+    """
+    if alpha is not None:
+        return _number("alpha", alpha)
+    s = _STD * math.sqrt(n_embd)
+    return 0.5 * s ** (1 - factors)
+
+
+class _Linear(nn.Linear):
+    """A linear layer with no bias, whose initial weights come from a normal distribution."""
+
+    def __init__(self, n_in: int, n_out: int, std: float = _STD) -> None:
+        self.std = std  # set first, because nn.Linear's constructor calls reset_parameters
+        super().__init__(n_in, n_out, bias=False)
 
     def reset_parameters(self) -> None:
-        if isinstance(self.alpha, Tensor):
-            nn.init.constant_(self.alpha, self.start)
+        nn.init.normal_(self.weight, std=self.std)
 
 
-def _scale(alpha: float | None, n_embd: int, degree: int) -> float:
-    """The α asked for, or (our rule) the one that starts a product as large as a GELU's output.
-
-    Each stream starts at size s = 0.02 √n_embd, their product at s^degree, and GELU(s) near s / 2.
-    At width 256 this gives TriPLU 4.9, where the paper uses 5.
-    """
-    if alpha is None:
-        return 0.5 * (_STD * math.sqrt(n_embd)) ** (1 - degree)
-    if not isinstance(alpha, int | float):
-        raise ValueError(f"alpha must be a number, not {alpha!r}")
-    return float(alpha)
-
-
-def _hidden_size(hidden: int | None, n_embd: int, streams: int) -> int:
-    """The size asked for, or the one at which all the projections hold 8 · n_embd² weights."""
-    if hidden is None:
-        return 8 * n_embd // (streams + 1)
-    if not isinstance(hidden, int) or hidden < 1:
-        raise ValueError(f"hidden must be a positive whole number, not {hidden!r}")
-    return hidden
+# ---- The usual layers, which TriPLU is compared with ----
 
 
 class MLP(nn.Module):
-    """W_out f(Wx): the usual layer, with GELU or a squared ReLU (So et al. 2021) as f."""
+    """W_out f(Wx). With GELU as the activation function f, this is nanoGPT's layer."""
 
     def __init__(
-        self, activation: Callable[[Tensor], Tensor], n_embd: int, hidden: int | None = None
+        self, activation: Callable, n_embd: int, hidden: int | None = None, out_std: float = _STD
     ) -> None:
         super().__init__()
-        hidden = _hidden_size(hidden, n_embd, streams=1)
+        hidden = _hidden_size(hidden, n_embd, factors=1)
         self.activation = activation
         self.proj_in = _Linear(n_embd, hidden)
-        self.proj_out = _Linear(hidden, n_embd)
+        self.proj_out = _Linear(hidden, n_embd, std=out_std)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.proj_out(self.activation(self.proj_in(x)))
 
 
-def _relu_squared(x: Tensor) -> Tensor:
-    return F.relu(x).square()
-
-
 class Gated(nn.Module):
-    """W_out (α · f(W₁x) ⊙ W₂x): SwiGLU when f is SiLU, GEGLU when it is GELU (Shazeer 2020)."""
+    """W_out (α · f(W₁x) ⊙ W₂x). With SiLU as f, this is Llama's layer, SwiGLU (Shazeer 2020)."""
 
     def __init__(
         self,
-        activation: Callable[[Tensor], Tensor],
+        activation: Callable,
         n_embd: int,
         hidden: int | None = None,
         alpha: float = 1.0,
+        out_std: float = _STD,
     ) -> None:
         super().__init__()
-        hidden = _hidden_size(hidden, n_embd, streams=2)
-        self.activation, self.alpha = activation, _scale(alpha, n_embd, degree=2)
+        hidden = _hidden_size(hidden, n_embd, factors=2)
+        self.activation = activation
+        self.alpha = _alpha(alpha, n_embd, factors=2)
         self.proj_in = _Linear(n_embd, 2 * hidden)
-        self.proj_out = _Linear(hidden, n_embd)
+        self.proj_out = _Linear(hidden, n_embd, std=out_std)
         self.multiplications = hidden
 
     def forward(self, x: Tensor) -> Tensor:
@@ -133,89 +128,7 @@ class Gated(nn.Module):
         return self.proj_out(self.alpha * self.activation(gate) * value)
 
 
-class GatedProduct(nn.Module):
-    """W_out (α · SiLU(W₁x) ⊙ W₂x ⊙ W₃x): our reading of the paper's `triple_swiglu`.
-
-    α defaults to TriPLU's; alpha=1 is the unscaled form.
-    """
-
-    def __init__(self, n_embd: int, hidden: int | None = None, alpha: float | None = None) -> None:
-        super().__init__()
-        hidden = _hidden_size(hidden, n_embd, streams=3)
-        self.alpha = _scale(alpha, n_embd, degree=3)
-        self.proj_in = _Linear(n_embd, 3 * hidden)
-        self.proj_out = _Linear(hidden, n_embd)
-        self.multiplications = 2 * hidden
-
-    def forward(self, x: Tensor) -> Tensor:
-        gate, a, b = self.proj_in(x).chunk(3, dim=-1)
-        return self.proj_out(self.alpha * F.silu(gate) * a * b)
-
-
-class Power(nn.Module):
-    """W_out (α · Π_s |W_s x|^p_s) over three streams, with a learned power p per stream and unit.
-
-    Our reading of three ablations that the paper names, finds weaker, and does not define:
-        "log"        exp(Σ p log|z|), which loses the signs
-        "hard_sign"  the same, times the product of the signs
-        "integer"    z^round(p), with the gradient passed straight through the rounding
-    """
-
-    def __init__(
-        self, n_embd: int, form: str = "log", hidden: int | None = None, alpha: float | None = None
-    ) -> None:
-        super().__init__()
-        if form not in ("log", "hard_sign", "integer"):
-            raise ValueError(f"form must be log, hard_sign or integer, not {form!r}")
-        hidden = _hidden_size(hidden, n_embd, streams=3)
-        self.form, self.alpha = form, _scale(alpha, n_embd, degree=3)
-        self.proj_in = _Linear(n_embd, 3 * hidden)
-        self.proj_out = _Linear(hidden, n_embd)
-        self.weight = nn.Parameter(torch.zeros(3, hidden))  # p - 1, so decay pulls p towards 1
-        self.multiplications = 3 * hidden
-
-    def forward(self, x: Tensor) -> Tensor:
-        z = self.proj_in(x).unflatten(-1, (3, -1)).to(self.weight.dtype)  # (..., 3, hidden)
-        power, sign = 1 + self.weight, z.detach().sign()
-        if self.form == "integer":
-            power = power.detach().round() + (power - power.detach())
-            sign = torch.where(power % 2 == 0, 1.0, sign)
-        product = (power * (z.abs() + 1e-6).log()).sum(-2).exp()  # (..., hidden)
-        if self.form != "log":
-            product = product * sign.prod(-2)
-        return self.proj_out(self.alpha * product)
-
-    def reset_parameters(self) -> None:
-        nn.init.zeros_(self.weight)
-
-
-FFNS: dict[str, Callable[..., nn.Module]] = {
-    "mlp": partial(MLP, F.gelu),
-    "relu2": partial(MLP, _relu_squared),
-    "swiglu": partial(Gated, F.silu),
-    "geglu": partial(Gated, F.gelu),
-    "triplu": partial(Product, degree=3),
-    "bilinear": partial(Product, degree=2),
-    "product": Product,
-    "gated_product": GatedProduct,
-    "power": Power,
-}
-
-
-@torch.no_grad()
-def match_scale(layer: Any, host_ffn: nn.Module, n_embd: int, x: Tensor | None = None) -> nn.Module:
-    """Rescale a new layer, so that on a typical token of x it is as loud as the one it replaces."""
-    layer.to(next(host_ffn.parameters()))  # its device and precision
-    weight = layer.proj_out.weight
-    x = (torch.randn(1, 64, n_embd) if x is None else x).to(weight)  # as from a fresh LayerNorm
-    was_training = host_ffn.training
-    theirs, ours = host_ffn.eval()(x).std(-1), layer(x).std(-1)  # dropout would inflate theirs
-    weight *= theirs.median() / ours.median()  # a few tokens can be far louder than the rest
-    host_ffn.train(was_training)
-    return layer
-
-
-# ---- The transformer around them ----
+# ---- The transformer ----
 
 
 @dataclass
@@ -226,56 +139,21 @@ class GPTConfig:
     n_head: int = 2
     n_embd: int = 96
     dropout: float = 0.0
-    # A kind (a name in FFNS, or your own class); {"kind": ..., its options}; or a list, one per
-    # block, None for no layer. "rezero": True adds a gain from zero (Bachlechner et al. 2020).
+    # The feed-forward layer. Give a name from FFNS below, or a class of your own. For options, give
+    # a dict, such as {"kind": "triplu", "hidden": 128}. A list has one such entry for each block,
+    # and None leaves a block without the layer.
     ffn: str | dict | list | Callable | None = "triplu"
-    attn_product: bool = False  # our reading of the paper's attention-side product
-    # The rest is not from the paper, and is off by default.
+    attn_product: bool = False  # multiply inside attention too, a variant from the TriPLU paper
+    # The remaining settings are not from the TriPLU paper. By default they change nothing.
     rotary: bool = False  # rotary positions (Su et al. 2021) in place of learned ones
-    qk_norm: bool = False  # RMS-normalise queries and keys, which allows higher learning rates
-    out_std: float = _STD  # starting size of the projections that write to the residual stream
+    qk_norm: bool = False  # normalise queries and keys, which allows higher learning rates
+    out_std: float = _STD  # the standard deviation of each proj_out's initial weights
     tie_weights: bool = False  # the head shares the embedding's matrix, as in nanoGPT
-    seed: int = 0  # for a layer that draws its state by lot at each step; none in this file does
+    seed: int = 0  # passed on to any layer that has a set_step method; none in this file has
     look_back: int = 0  # attention and the FFN also read a learned share of so many earlier tokens
 
     def __post_init__(self) -> None:
-        if min(self.vocab_size, self.block_size, self.n_layer, self.n_head, self.n_embd) < 1:
-            raise ValueError("vocab_size, block_size, n_layer, n_head and n_embd must be positive")
-        multiple = self.n_head * (2 if self.rotary else 1)  # rotary turns features in pairs
-        if self.n_embd % multiple:
-            raise ValueError(
-                f"n_embd={self.n_embd} must be a multiple of {multiple} for n_head={self.n_head}"
-            )
-        if isinstance(self.ffn, list) and len(self.ffn) != self.n_layer:
-            raise ValueError(f"ffn lists {len(self.ffn)} layers, but n_layer is {self.n_layer}")
-        if not (0 <= self.dropout <= 1 and self.out_std >= 0):
-            raise ValueError("dropout must be from 0 to 1, and out_std cannot be negative")
-        if not 0 <= self.look_back <= 16:
-            raise ValueError(f"look_back must be from 0 to 16, not {self.look_back}")
-
-
-class _Linear(nn.Linear):
-    def __init__(self, n_in: int, n_out: int) -> None:
-        self.std = _STD
-        super().__init__(n_in, n_out, bias=False)
-
-    def reset_parameters(self) -> None:
-        nn.init.normal_(self.weight, std=self.std)
-
-
-class _Embedding(nn.Embedding):
-    def reset_parameters(self) -> None:
-        nn.init.normal_(self.weight, std=_STD)
-
-
-def _rotate(x: Tensor) -> Tensor:
-    """Turn each pair of features by an angle that grows with the token's position."""
-    T, half = x.shape[-2], x.shape[-1] // 2  # x is (B, heads, T, head size)
-    speeds = 10_000 ** -(torch.arange(half, device=x.device) / half)
-    angles = torch.arange(T, device=x.device)[:, None] * speeds  # (T, half)
-    cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
-    a, b = x.chunk(2, dim=-1)
-    return torch.cat([a * cos - b * sin, a * sin + b * cos], dim=-1)
+        _check_config(self)
 
 
 class _Attention(nn.Module):
@@ -284,92 +162,97 @@ class _Attention(nn.Module):
         self.config = config
         self.qkv = _Linear(config.n_embd, 3 * config.n_embd)
         self.factor = _Linear(config.n_embd, config.n_embd) if config.attn_product else None
-        self.proj_out = _Linear(config.n_embd, config.n_embd)
+        self.proj_out = _Linear(config.n_embd, config.n_embd, std=config.out_std)
         self.multiplications = 2 * config.block_size * config.n_embd
 
     def forward(self, x: Tensor) -> Tensor:
         B, T, C = x.shape
         heads = self.qkv(x).view(B, T, 3, self.config.n_head, -1)
-        q, k, v = (part.transpose(1, 2) for part in heads.unbind(2))  # (B, heads, T, head size)
+        q, k, v = (part.transpose(1, 2) for part in heads.unbind(2))  # (B, n_head, T, head size)
         if self.config.qk_norm:
-            q, k = (F.rms_norm(part, part.shape[-1:], eps=1e-6).type_as(v) for part in (q, k))
+            q = F.rms_norm(q, q.shape[-1:], eps=1e-6).type_as(v)
+            k = F.rms_norm(k, k.shape[-1:], eps=1e-6).type_as(v)
         if self.config.rotary:
-            q, k = _rotate(q), _rotate(k)
+            q = _rotate(q)
+            k = _rotate(k)
         dropout = self.config.dropout if self.training else 0.0
         y = F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=True)
         y = y.transpose(1, 2).reshape(B, T, C)
-        if self.factor is not None:  # what a token read, times a projection of the token itself
-            y = y * self.factor(x) / (_STD * math.sqrt(C))
+        if self.factor is not None:
+            # The TriPLU paper does not define its product in attention, so this form is ours.
+            factor_std = _STD * math.sqrt(C)  # dividing by it keeps the initial scale of y
+            y = y * self.factor(x) / factor_std
         return self.proj_out(y)
 
 
-class _LookBack(nn.Module):
-    """A short causal convolution of each feature, as in Canon layers (Allen-Zhu 2025)."""
-
-    def __init__(self, config: GPTConfig) -> None:
-        super().__init__()
-        self.shares = nn.Parameter(torch.zeros(config.look_back, config.n_embd))
-        self.multiplications = self.shares.numel()
-
-    def forward(self, x: Tensor) -> Tensor:
-        padded = F.pad(x, (0, 0, len(self.shares), 0))  # (B, look_back + T, n_embd)
-        for start, share in enumerate(5 * self.shares):  # oldest token first; 5 is untuned
-            x = x.addcmul(share, padded[:, start : start + x.shape[1]])
-        return x
-
-    def reset_parameters(self) -> None:
-        nn.init.zeros_(self.shares)
+def _rotate(x: Tensor) -> Tensor:
+    """Rotary positions: turn each pair of features by an angle that grows with the position."""
+    T = x.size(-2)  # x is (B, n_head, T, head size)
+    pairs = x.size(-1) // 2
+    speeds = 10_000 ** -(torch.arange(pairs, device=x.device) / pairs)
+    angles = torch.arange(T, device=x.device)[:, None] * speeds  # (T, pairs)
+    cos = angles.cos().to(x.dtype)
+    sin = angles.sin().to(x.dtype)
+    a, b = x.chunk(2, dim=-1)
+    return torch.cat([a * cos - b * sin, a * sin + b * cos], dim=-1)
 
 
 class _Block(nn.Module):
-    def __init__(self, config: GPTConfig, ffn: Any) -> None:
+    def __init__(self, config: GPTConfig, options: dict[str, Any] | None) -> None:
         super().__init__()
         self.dropout = nn.Dropout(config.dropout)
         self.attn_norm = nn.LayerNorm(config.n_embd, bias=False)
         self.attn_mix = _LookBack(config) if config.look_back else nn.Identity()
         self.attn = _Attention(config)
-        self.ffn, self.gain = None, None
-        if ffn is not None:
-            options: dict[str, Any] = dict(ffn) if isinstance(ffn, dict) else {"kind": ffn}
-            if (rezero := options.pop("rezero", False)) == "channel" or _switch("rezero", rezero):
-                self.gain = nn.Parameter(torch.zeros(config.n_embd if rezero == "channel" else ()))
+        self.ffn: Any = None
+        if options is not None:
             self.ffn_norm = nn.LayerNorm(config.n_embd, bias=False)
             self.ffn_mix = _LookBack(config) if config.look_back else nn.Identity()
-            self.ffn = _build_ffn(config.n_embd, options)
+            self.ffn = _build_ffn(config, options)
+        # Two options can multiply the FFN's output. Both of these are None by default.
+        self.gain = _rezero_gain(options, config.n_embd)  # a learned number
+        self.rescale: Tensor | None
+        self.register_buffer("rescale", None)  # a fixed number, which rescale_ffn may set
 
     def forward(self, x: Tensor) -> Tensor:
-        x = x + self.dropout(self.attn(self.attn_mix(self.attn_norm(x))))
+        y = self.attn(self.attn_mix(self.attn_norm(x)))
+        x = x + self.dropout(y)
         if self.ffn is None:
             return x
-        y = self.dropout(self.ffn(self.ffn_mix(self.ffn_norm(x))))
-        return x + (y if self.gain is None else self.gain * y)
-
-    def reset_parameters(self) -> None:
+        y = self.ffn(self.ffn_mix(self.ffn_norm(x)))
+        y = self.dropout(y)
         if self.gain is not None:
-            nn.init.zeros_(self.gain)
+            y = self.gain * y
+        if self.rescale is not None:
+            y = self.rescale * y
+        return x + y
+
+
+class _Embedding(nn.Embedding):
+    def reset_parameters(self) -> None:
+        nn.init.normal_(self.weight, std=_STD)
 
 
 class GPT(nn.Module):
     def __init__(self, config: GPTConfig) -> None:
         super().__init__()
         self.config = config
-        ffns = config.ffn if isinstance(config.ffn, list) else [config.ffn] * config.n_layer
+        ffn_options = _ffn_options(config)  # one entry for each block
         self.tokens = _Embedding(config.vocab_size, config.n_embd)
         self.positions = None if config.rotary else _Embedding(config.block_size, config.n_embd)
         self.dropout = nn.Dropout(config.dropout)
-        self.blocks = nn.ModuleList(_Block(config, ffn) for ffn in ffns)
+        self.blocks = nn.ModuleList(_Block(config, options) for options in ffn_options)
         self.norm = nn.LayerNorm(config.n_embd, bias=False)
         self.head = _Linear(config.n_embd, config.vocab_size)
         if config.tie_weights:
             self.head.weight = self.tokens.weight
-        for name, module in self.named_modules():
-            if name.endswith("proj_out") and isinstance(module, _Linear) and config.out_std != _STD:
-                module.std = config.out_std
-                module.reset_parameters()
+        for block, options in zip(self.blocks, ffn_options):
+            if options is not None:
+                rescale_ffn(block, config.n_embd, options.get("rescale", False))
 
     def forward(self, idx: Tensor) -> Tensor:
-        """Token ids (B, T) -> logits (B, T, vocab_size) for the token after each."""
-        T = idx.shape[1]
+        """Token ids (B, T) -> the logits of each next token, (B, T, vocab_size)."""
+        T = idx.size(1)
         if self.config.block_size < T:
             raise ValueError(f"{T} tokens do not fit block_size={self.config.block_size}")
         x = self.tokens(idx)  # (B, T, n_embd)
@@ -380,33 +263,380 @@ class GPT(nn.Module):
             x = block(x)
         return self.head(self.norm(x))
 
+    @torch.no_grad()
+    def generate(
+        self, idx: Tensor, max_new_tokens: int, temperature: float = 1.0, top_k: int | None = None
+    ) -> Tensor:
+        """Extend the token ids (B, T). Call model.eval() first. Temperature 0 is greedy."""
+        if temperature < 0:
+            raise ValueError(f"temperature cannot be negative, but is {temperature}")
+        for _ in range(max_new_tokens):
+            context = idx[:, -self.config.block_size :]
+            logits = self(context)[:, -1].float()  # (B, vocab_size)
+            choices = min(top_k or logits.size(1), logits.size(1))
+            logits, ids = logits.topk(choices)  # the likeliest token comes first
+            logits = logits - logits[:, :1]  # so that a tiny temperature cannot overflow
+            probabilities = F.softmax(logits / max(temperature, 1e-30), dim=-1)
+            next_ids = ids.gather(1, probabilities.multinomial(1))  # (B, 1)
+            idx = torch.cat([idx, next_ids], dim=1)
+        return idx
+
     def set_step(self, step: int | None) -> None:
-        """Put every layer in its state for that training step, or, with None, for evaluation."""
+        """Tell the training step to any layer that asks for it. None stands for evaluation."""
         for number, block in enumerate(self.blocks):
             for module in block.modules():
-                if set_step := getattr(module, "set_step", None):
+                set_step = getattr(module, "set_step", None)
+                if set_step is not None:
                     set_step(step, self.config.seed, number)
 
 
+# ---- Variants of TriPLU ----
+
+
+class Product(nn.Module):
+    """W_out (α · W₁x ⊙ … ⊙ W_degree x): TriPLU with any number of factors.
+
+    The TriPLU paper tries degrees 2 and 4, to see whether 3 is special. It also normalises the
+    product, to keep training stable at high learning rates, but does not say how. With `norm` we
+    divide the product by its root mean square. That gives it a scale of 1, so α then defaults to 1.
+    """
+
+    def __init__(
+        self,
+        n_embd: int,
+        degree: int = 3,
+        hidden: int | None = None,
+        alpha: float | None = None,
+        learn_alpha: bool = False,
+        norm: bool = False,
+        out_std: float = _STD,
+    ) -> None:
+        super().__init__()
+        if not isinstance(degree, int) or not 2 <= degree <= 16:
+            raise ValueError(f"degree must be a whole number from 2 to 16, not {degree!r}")
+        if norm and alpha is None:
+            alpha = 1.0
+        hidden = _hidden_size(hidden, n_embd, factors=degree)
+        alpha = _alpha(alpha, n_embd, factors=degree)
+        self.degree = degree
+        self.norm = norm
+        self.proj_in = _Linear(n_embd, degree * hidden)
+        self.proj_out = _Linear(hidden, n_embd, std=out_std)
+        self.alpha = nn.Parameter(torch.tensor(alpha)) if learn_alpha else alpha
+        self.multiplications = (degree - 1) * hidden
+
+    def forward(self, x: Tensor) -> Tensor:
+        factors = self.proj_in(x).chunk(self.degree, dim=-1)  # each is (..., hidden)
+        product = reduce(torch.mul, factors)
+        if self.norm:
+            product = F.rms_norm(product, product.shape[-1:], eps=1e-8)
+        return self.proj_out(self.alpha * product)
+
+
+class GatedProduct(nn.Module):
+    """W_out (α · SiLU(W₁x) ⊙ W₂x ⊙ W₃x), which asks whether TriPLU gains by having no gate.
+
+    The TriPLU paper calls it `triple_swiglu` and gives no formula, so this form is ours.
+    """
+
+    def __init__(
+        self,
+        n_embd: int,
+        hidden: int | None = None,
+        alpha: float | None = None,
+        out_std: float = _STD,
+    ) -> None:
+        super().__init__()
+        hidden = _hidden_size(hidden, n_embd, factors=3)
+        self.alpha = _alpha(alpha, n_embd, factors=3)
+        self.proj_in = _Linear(n_embd, 3 * hidden)
+        self.proj_out = _Linear(hidden, n_embd, std=out_std)
+        self.multiplications = 2 * hidden
+
+    def forward(self, x: Tensor) -> Tensor:
+        gate, a, b = self.proj_in(x).chunk(3, dim=-1)
+        return self.proj_out(self.alpha * F.silu(gate) * a * b)
+
+
+class Power(nn.Module):
+    """TriPLU in which each factor z is raised to a learned power p, so a unit can pick its degree.
+
+    The TriPLU paper names three forms and finds them weaker. It does not define them, so we do:
+        "log"        the product of |z| ** p, which loses the signs
+        "hard_sign"  the same, times the product of the signs
+        "integer"    the product of z ** round(p); gradients pass through the rounding unchanged
+    """
+
+    def __init__(
+        self,
+        n_embd: int,
+        form: str = "log",
+        hidden: int | None = None,
+        alpha: float | None = None,
+        out_std: float = _STD,
+    ) -> None:
+        super().__init__()
+        if form not in ("log", "hard_sign", "integer"):
+            raise ValueError(f"form must be log, hard_sign or integer, not {form!r}")
+        hidden = _hidden_size(hidden, n_embd, factors=3)
+        self.form = form
+        self.alpha = _alpha(alpha, n_embd, factors=3)
+        self.proj_in = _Linear(n_embd, 3 * hidden)
+        self.proj_out = _Linear(hidden, n_embd, std=out_std)
+        # We store p - 1, so that weight decay pulls the layer towards plain TriPLU.
+        self.weight = nn.Parameter(torch.zeros(3, hidden))
+        self.multiplications = 3 * hidden
+
+    def forward(self, x: Tensor) -> Tensor:
+        z = self.proj_in(x).unflatten(-1, (3, -1)).to(self.weight.dtype)  # (..., 3, hidden)
+        sign = z.detach().sign()
+        power = 1 + self.weight
+        if self.form == "integer":
+            zero_with_gradient = power - power.detach()
+            power = power.detach().round() + zero_with_gradient
+            sign = torch.where(power % 2 == 0, 1.0, sign)  # an even power is never negative
+        logarithms = power * (z.abs() + 1e-6).log()
+        product = logarithms.sum(-2).exp()  # (..., hidden)
+        if self.form != "log":
+            product = product * sign.prod(-2)
+        return self.proj_out(self.alpha * product)
+
+
+def _triplu(n_embd: int, norm: bool = False, **options: Any) -> nn.Module:
+    """TriPLU, or with `norm` the variant that normalises its product."""
+    if norm:
+        return Product(n_embd, degree=3, norm=True, **options)
+    return TriPLU(n_embd, **options)
+
+
+def _relu_squared(x: Tensor) -> Tensor:
+    """The activation function of So et al. 2021."""
+    return F.relu(x).square()
+
+
+# Every kind of layer, by name. Each takes n_embd, and then its options. Add your own here.
+FFNS: dict[str, Callable[..., nn.Module]] = {
+    "mlp": partial(MLP, F.gelu),
+    "relu2": partial(MLP, _relu_squared),
+    "swiglu": partial(Gated, F.silu),
+    "geglu": partial(Gated, F.gelu),
+    "triplu": _triplu,
+    "bilinear": partial(Product, degree=2),
+    "product": Product,
+    "gated_product": GatedProduct,
+    "power": Power,
+}
+
+
+# ---- Options that work with any layer ----
+
+
+class _LookBack(nn.Module):
+    """Add to each feature a learned share of its value at the last few tokens.
+
+    This short causal convolution follows Canon layers (Allen-Zhu 2025). It gives a small model its
+    nearest context without spending attention on it.
+    """
+
+    def __init__(self, config: GPTConfig) -> None:
+        super().__init__()
+        self.shares = nn.Parameter(torch.zeros(config.look_back, config.n_embd))  # oldest first
+        self.multiplications = self.shares.numel()
+
+    def forward(self, x: Tensor) -> Tensor:
+        T = x.size(1)
+        padded = F.pad(x, (0, 0, len(self.shares), 0))  # (B, look_back + T, n_embd)
+        shares = 5 * self.shares  # so that they learn five times as fast; we did not tune the 5
+        for first, share in enumerate(shares):
+            earlier = padded[:, first : first + T]
+            x = x.addcmul(share, earlier)  # x + share * earlier
+        return x
+
+
+def _rezero_gain(options: dict[str, Any] | None, n_embd: int) -> nn.Parameter | None:
+    """The option "rezero": a learned gain that starts at zero (Bachlechner et al. 2020).
+
+    The FFN is then switched off at first, and the model can learn how much of it to use.
+    """
+    rezero = options.get("rezero", False) if options else False
+    if rezero == "channel":
+        return nn.Parameter(torch.zeros(n_embd))
+    if rezero not in (True, False):
+        raise ValueError(f"rezero must be True, False or 'channel', not {rezero!r}")
+    return nn.Parameter(torch.zeros(())) if rezero else None
+
+
+@torch.no_grad()
+def rescale_ffn(block: Any, n_embd: int, factor: float, features: Callable | None = None) -> None:
+    """The option "rescale": give a block's FFN a fixed multiplier, which a checkpoint stores.
+
+    A layer's initial scale can move its loss as much as its formula does. So we measure what
+    proj_out reads on random input, and scale that to `factor` times the size of a GELU's output.
+
+    A layer that is not built like ours gets the multiplier on its output. We then measure that
+    output, or `features(x)` if the caller can work out what the layer's last matrices read.
+    """
+    if factor is False:
+        return
+    if not isinstance(factor, int | float) or not 0 < factor < math.inf:
+        raise ValueError(f"rescale must be True, False or a number above 0, not {factor!r}")
+    gelu_weight = _Linear(n_embd, n_embd).weight
+    x = torch.randn(32, 8, n_embd)
+    wanted = factor * F.gelu(F.linear(x, gelu_weight)).square().mean().sqrt()
+
+    def multiplier_of(values: Tensor) -> Tensor:
+        size = values.norm() / values.numel() ** 0.5  # the root mean square
+        return torch.where(size > 0, wanted.to(size) / size, float(factor))
+
+    x = x.to(next(block.parameters()))
+    read, output = _run_once(block.ffn, x)
+    if read is not None:
+        block.ffn.proj_out = _Rescaled(block.ffn.proj_out, multiplier_of(read))
+    else:
+        block.rescale = nn.Buffer(multiplier_of(features(x) if features else output))
+
+
+def _run_once(layer: Any, x: Tensor) -> tuple[Tensor | None, Tensor]:
+    """What the layer's proj_out reads, if it is built as ours are, and the layer's output."""
+    linears = {name for name, part in layer.named_modules() if isinstance(part, nn.Linear)}
+    is_like_ours = linears == {"proj_in", "proj_out"} and type(layer.proj_out) in (
+        nn.Linear,
+        _Linear,
+    )
+    inputs: list[Tensor] = []
+    with ExitStack() as undo:
+        if is_like_ours:
+            hook = layer.proj_out.register_forward_pre_hook(lambda _, args: inputs.extend(args))
+            undo.callback(hook.remove)
+        undo.callback(layer.train, layer.training)
+        output = layer.eval()(x)
+    return (inputs[0] if inputs else None), output
+
+
+class _Rescaled(nn.Linear):
+    """A linear layer whose input is first multiplied by the fixed number `alpha`."""
+
+    def __init__(self, linear: nn.Linear, alpha: Tensor) -> None:
+        # On the meta device no weights are drawn. We take over those of `linear`.
+        super().__init__(linear.in_features, linear.out_features, device="meta")
+        self.weight = linear.weight
+        self.bias = linear.bias
+        self.alpha = nn.Buffer(alpha)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(self.alpha * x)
+
+
+@torch.no_grad()
+def match_scale(layer: Any, host_ffn: nn.Module, n_embd: int, x: Tensor | None = None) -> nn.Module:
+    """Scale a new layer's weights, so that its output is as large as that of the FFN it replaces.
+
+    Both are measured on `x`. By default that is noise, such as a new LayerNorm would give them.
+    """
+    like = next(host_ffn.parameters())
+    layer.to(like)  # the same device and precision
+    if like.is_meta:  # there are no values to measure, as the weights are about to be loaded
+        return layer
+    if x is None:
+        x = torch.randn(1, 64, n_embd)
+    was_training = host_ffn.training
+    host_ffn.eval()  # dropout would make its output look larger
+    # We take the median over the tokens, because a few can be far larger than the rest.
+    old_size = host_ffn(x.to(like)).std(-1).median()
+    new_size = layer(x.to(like)).std(-1).median()
+    host_ffn.train(was_training)
+
+    weight = layer.proj_out.weight
+    scaled = weight * (old_size / new_size)
+    if not (0 < new_size < math.inf and scaled.isfinite().all()):
+        sizes = f"the new layer's output has size {new_size:g}, and the old one's {old_size:g}"
+        raise ValueError(f"cannot match the scales: {sizes}; use the new layer as it is")
+    weight.copy_(scaled)
+    return layer
+
+
 # ==================================================================================================
-# You can stop reading here. What follows only checks arguments.
+# You can stop reading here. What follows only reads and checks arguments.
 # ==================================================================================================
 
 
-def _build_ffn(n_embd: int, options: dict[str, Any]) -> nn.Module:
-    kind = options.pop("kind", None)
+_BLOCK_OPTIONS = "kind", "rezero", "rescale"  # any other option is passed on to the layer
+
+
+def _ffn_options(config: GPTConfig) -> list[dict[str, Any] | None]:
+    """config.ffn in one form: for each block, a dict of its layer's options, or None."""
+    entries: Any = config.ffn
+    if not isinstance(entries, list | tuple):
+        entries = [entries] * config.n_layer
+    options = []
+    for entry in entries:
+        if entry is None or isinstance(entry, dict):
+            options.append(entry)
+        else:
+            options.append({"kind": entry})
+    return options
+
+
+def _build_ffn(config: GPTConfig, options: dict[str, Any]) -> nn.Module:
+    kind = options.get("kind")
+    own_options = {name: options[name] for name in options if name not in _BLOCK_OPTIONS}
     if callable(kind):
-        return kind(n_embd, **options)
-    if not isinstance(kind, str) or kind not in FFNS:
+        make = kind
+    elif isinstance(kind, str) and kind in FFNS:
+        make = FFNS[kind]
+        _check_options(kind, own_options)
+    else:
         raise ValueError(f"unknown ffn kind {kind!r}; choose from {', '.join(FFNS)}")
-    fixed = ["n_embd", *getattr(FFNS[kind], "keywords", ())]  # such as TriPLU's degree
-    known = [name for name in inspect.signature(FFNS[kind]).parameters if name not in fixed]
-    if unknown := [name for name in options if name not in known]:
-        raise ValueError(f"ffn {kind!r} has no option {unknown[0]!r}; it has {', '.join(known)}")
-    return FFNS[kind](n_embd, **options)
+
+    # If the gain and proj_out were both zero at first, neither would ever get a gradient.
+    would_not_learn = options.get("rezero") and config.out_std == 0
+    if "out_std" in _argument_names(make) and not would_not_learn:
+        own_options["out_std"] = config.out_std
+    return make(config.n_embd, **own_options)
 
 
-def _switch(name: str, value: bool) -> bool:
-    if value not in (True, False):  # the text "false" would count as true
-        raise ValueError(f"{name} must be True or False, not {value!r}")
+def _argument_names(make: Callable) -> list[str]:
+    if make is _triplu:
+        return [*_argument_names(TriPLU), "norm"]
+    already_given = getattr(make, "keywords", {})  # such as the bilinear layer's degree
+    return [name for name in inspect.signature(make).parameters if name not in already_given]
+
+
+def _check_options(kind: str, options: dict[str, Any]) -> None:
+    known = [name for name in _argument_names(FFNS[kind]) if name not in ("n_embd", "out_std")]
+    for name, value in options.items():
+        if name not in known:
+            raise ValueError(f"ffn {kind!r} has no option {name!r}; it has {', '.join(known)}")
+        # Without this check, the text "false" would count as true.
+        if name in ("learn_alpha", "norm") and value not in (True, False):
+            raise ValueError(f"{name} must be True or False, not {value!r}")
+
+
+def _check_config(config: GPTConfig) -> None:
+    if min(config.vocab_size, config.block_size, config.n_layer, config.n_head, config.n_embd) < 1:
+        raise ValueError("vocab_size, block_size, n_layer, n_head and n_embd must be positive")
+    multiple = config.n_head
+    if config.rotary:  # it turns each head's features in pairs
+        multiple *= 2
+    if config.n_embd % multiple:
+        raise ValueError(
+            f"n_embd={config.n_embd} must be a multiple of {multiple} for n_head={config.n_head}"
+        )
+    if isinstance(config.ffn, list | tuple) and len(config.ffn) != config.n_layer:
+        raise ValueError(f"ffn lists {len(config.ffn)} layers, but n_layer is {config.n_layer}")
+    if not (0 <= config.dropout <= 1 and config.out_std >= 0):
+        raise ValueError("dropout must be from 0 to 1, and out_std cannot be negative")
+    if not 0 <= config.look_back <= 16:
+        raise ValueError(f"look_back must be from 0 to 16, not {config.look_back}")
+
+
+def _positive_whole_number(name: str, value: Any) -> int:
+    if not isinstance(value, int) or value < 1:
+        raise ValueError(f"{name} must be a positive whole number, not {value!r}")
     return value
+
+
+def _number(name: str, value: Any) -> float:
+    if not isinstance(value, int | float):
+        raise ValueError(f"{name} must be a number, not {value!r}")
+    return float(value)

@@ -10,6 +10,7 @@ Batches, dropout and the learning rate are functions of the seed and the step al
 pairs two arms of a study, and what makes resuming exact.
 """
 
+import inspect
 import math
 import zlib
 from pathlib import Path
@@ -20,11 +21,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from nanopoly import hardware, prepare
+from nanopoly import hardware, prepare, processes
 from nanopoly.build import aux_loss, build_model
-from nanopoly.configurator import Config, load_config, parse_flags
+from nanopoly.configurator import Config, load_config
 from nanopoly.errors import run_command
 from nanopoly.few_bits import with_few_bits
+from nanopoly.flags import parse_flags
 from nanopoly.optimizers import build_optimizers
 from nanopoly.run import open_run
 from nanopoly.start import can_resume, starting_point, stored_result
@@ -32,17 +34,17 @@ from nanopoly.start import can_resume, starting_point, stored_result
 
 def train(config: Config) -> dict[str, Any]:
     """Run `config` to its end, and return what result.json holds."""
-    start = starting_point(config)  # any checkpoint to resume or to fine-tune
+    start = starting_point(config, inspect.getfile(train))  # loads any checkpoint to go on from
     config = start.config
     data = prepare.dataset_for(config, start.tokenizer, start.earlier_data)
     model = build_model(config, len(data.tokenizer.tokens), start.saved)
-    machine = hardware.choose_machine(config, model)  # the device, the precision and the compiler
-    forward = machine.speed_up(with_few_bits(model.to(machine.device), config))
+    machine = hardware.choose_machine(config, model, start.saved)  # device, precision, compiler
+    forward = machine.speed_up(with_few_bits(model, config))
     optimizers = build_optimizers(model, config)  # AdamW, and maybe Muon
 
     # However the loop is left, its last finished step is saved. A `break` is an early stop.
     with open_run(start, data, model, optimizers, machine) as run:
-        for step in range(run.step, config.max_iters):
+        for step in run.counted(range(run.step, config.max_iters)):
             # Seeded by the step, so that dropout is the same in a run that was resumed.
             torch.manual_seed(zlib.crc32(f"{config.seed} {step} {machine.rank}".encode()))
             model.set_step(step)  # for layers that change as training goes
@@ -135,7 +137,7 @@ def main(argv: list[str]) -> None:
         return print(f"{config.out_dir} is done already")
     if can_resume(Path(config.out_dir), identity):
         config.init_from = "resume"
-    with hardware.processes(config.device):
+    with processes.joined(hardware.choose_device(config.device)):
         train(config)
 
 

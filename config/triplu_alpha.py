@@ -7,8 +7,10 @@ Cost: 30 runs of triplu_bpe_cpu.py's size.
 
 base = "triplu_bpe_cpu.py"
 
-learning_rates = [3e-4, 3e-3]
 arms = {
-    f"alpha_{alpha}": dict(ffn=dict(kind="triplu", hidden=216, alpha=alpha))
+    f"alpha_{alpha}_at_{rate}": dict(
+        ffn=dict(kind="triplu", hidden=216, alpha=alpha), learning_rate=rate
+    )
+    for rate in (3e-4, 3e-3)
     for alpha in (13, 1, 4, 40, 130)
 }

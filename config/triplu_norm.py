@@ -10,10 +10,14 @@ base = "triplu_bpe.py"
 ffn = dict(kind="triplu", hidden=576, norm=True, alpha=1)
 learning_rate = 1e-3
 
-learning_rates = [1e-4, 3e-4, 1e-3]
+_layers = {
+    "swiglu": dict(kind="swiglu", hidden=768),
+    "triplu": dict(kind="triplu", hidden=576, alpha=5.0, learn_alpha=True),
+    "triplu_alpha1": dict(kind="triplu", hidden=576, alpha=1),
+    "triplu_normed": ffn,
+}
 arms = {
-    "swiglu": dict(ffn=dict(kind="swiglu", hidden=768)),
-    "triplu": dict(ffn=dict(kind="triplu", hidden=576, alpha=5.0, learn_alpha=True)),
-    "triplu_alpha1": dict(ffn=dict(kind="triplu", hidden=576, alpha=1)),
-    "triplu_normed": dict(ffn=ffn),
+    f"{name}_at_{rate}": dict(ffn=layer, learning_rate=rate)
+    for rate in (1e-3, 3e-4, 1e-4)
+    for name, layer in _layers.items()
 }

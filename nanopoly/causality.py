@@ -1,80 +1,132 @@
-"""A layer that reads later tokens would win every comparison, so it is refused."""
+"""A model that reads later tokens would win every comparison, so it is refused."""
 
-import random
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
 
-from nanopoly.scoring import evaluating
+from nanopoly.trial import require_same_shape, undone
 
-
-def refuse_reading_ahead(model: Any, step: int) -> None:
-    """Change the later tokens, and see that nothing earlier moves. The model is left as it was."""
-    config, device = model.config, model.head.weight.device
-    dice, length = torch.Generator().manual_seed(0), config.block_size
-    ids = torch.randint(config.vocab_size, (2, length), generator=dice)
-    outputs: list[tuple[str, Tensor]] = []
-
-    def note(name: str, part: nn.Module, inputs: tuple[Tensor], output: Any) -> None:
-        require_same_shape(name, inputs[0], output)
-        outputs.append((name, output.detach().clone()))
-
-    def run(ids: Tensor) -> list[tuple[str, Tensor]]:
-        outputs.clear()
-        buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
-        # With gradients in training, as Apple's GPUs have no dropout in attention without them.
-        with same_dice(device), torch.set_grad_enabled(model.training):
-            outputs.append(("the model", model(ids.to(device)).detach()))
-        for name, values in buffers.items():  # a layer may keep running statistics
-            model.get_buffer(name).copy_(values)
-        return list(outputs)
-
-    with evaluating(model), ExitStack() as hooks:
-        for n, block in enumerate(model.blocks, start=1):
-            for name, part in {f"the FFN of block {n}": block.ffn, f"block {n}": block}.items():
-                if part is not None:
-                    hooks.enter_context(part.register_forward_hook(partial(note, name)))
-        for mode in ("training", "evaluation"):
-            for part in model.modules():  # an expert's dropout mask would shift with the routing
-                part.training = mode == "training" and not isinstance(part, nn.Dropout)
-            model.set_step(step if mode == "training" else None)
-            before = run(ids)
-            for cut in sorted({1, length // 2 + 1, length - 1} & set(range(1, length))):
-                later = (ids + (torch.arange(length) >= cut)) % config.vocab_size
-                for (name, a), (_, b) in zip(before, run(later)):
-                    if (a - b)[:, :cut].abs().max() > 1e-4 * a.abs().max():
-                        raise ValueError(
-                            f"{name} reads ahead in {mode}: its output at one position depends on "
-                            "later tokens, so the loss would mean nothing"
-                        )
+_ROWS = 2  # of the batch that we try
 
 
 def check_before_training(spare: Any, max_iters: int) -> None:
-    """At the starting weights, and at others: one near zero hides what it reads. Spoils `spare`."""
+    """Check the initial weights, and then disturbed ones, since a weight of zero hides a leak."""
     refuse_reading_ahead(spare, 0)
-    dice = torch.Generator().manual_seed(0)
-    for p in spare.parameters():
-        p.data += 0.1 * torch.randn(p.shape, generator=dice).to(p)
-    refuse_reading_ahead(spare, max_iters - 1)
+    generator = torch.Generator().manual_seed(0)
+    with undone(spare):
+        for p in spare.parameters():
+            if p.is_floating_point():
+                p.data += 0.1 * torch.randn(p.shape, generator=generator).to(p)
+        refuse_reading_ahead(spare, max_iters - 1)
 
 
-def require_same_shape(name: str, x: Tensor, y: Any) -> None:
-    if getattr(y, "shape", None) != x.shape:
-        rule = f"{name} must return one tensor, of the same shape as its input"
-        raise ValueError(f"{rule}; a loss of its own goes in self.aux_loss")
+def refuse_reading_ahead(model: Any, step: int) -> None:
+    """Change the later tokens, and see that no earlier output moves. Ends in set_step(None)."""
+    vocab_size, length = model.config.vocab_size, model.config.block_size
+    generator = torch.Generator().manual_seed(0)
+    ids = torch.randint(vocab_size, (_ROWS, length), generator=generator)
+    cuts = [cut for cut in sorted({1, length // 2 + 1, length - 1}) if 0 < cut < length]
+    watched = {"": model}
+    for number, block in enumerate(model.blocks):
+        # Behind a gain of zero, a leak in an FFN does not reach the logits, so we watch it too.
+        if block.ffn is not None:
+            watched[f"blocks.{number}.ffn"] = block.ffn
+
+    for mode in ("training", "evaluation"):
+        model.set_step(step if mode == "training" else None)
+        before = _calls(model, ids, mode, watched)
+        for cut in cuts:
+            changed_ids = ids.clone()
+            changed_ids[:, cut:] = (ids[:, cut:] + 1) % vocab_size
+            after = _calls(model, changed_ids, mode, watched)
+            if any(_moved(before[name][1], after[name][1], cut) for name in before):
+                part = _part_at_fault(model, ids, changed_ids, mode, cut)
+                raise ValueError(
+                    f"{part} reads ahead in {mode}: its output at one position depends on "
+                    "later tokens, so the loss would mean nothing"
+                )
 
 
-@contextmanager
-def same_dice(device: torch.device) -> Iterator[None]:
-    """Every use draws the same random numbers, and leaves the streams as they were."""
-    with ExitStack() as undo:
-        undo.callback(random.setstate, random.getstate())
-        undo.callback(np.random.set_state, np.random.get_state())
-        others = [] if device.type == "cpu" else [device]
-        undo.enter_context(torch.random.fork_rng(others, device_type=device.type))
-        yield
+def _calls(
+    model: Any, ids: Tensor, mode: str, watched: dict[str, nn.Module]
+) -> dict[str, tuple[Any, Any]]:
+    """Run the model. Returns the input and output of each watched part, in the order of ending."""
+    calls = {}
+
+    def note(name: str, part: nn.Module, inputs: tuple, output: Any) -> None:
+        x = inputs[0] if inputs else None
+        if name.endswith(".ffn") and x is not None:  # in training, a layer may return more
+            require_same_shape(f"the FFN {type(part).__name__}", x, output)
+        if name == "" and not isinstance(output, Tensor):
+            raise ValueError("GPT.forward must return the logits alone; train.py computes the loss")
+        calls[name] = _copy(x), _copy(output)
+
+    with ExitStack() as context:
+        for name, part in watched.items():
+            context.enter_context(part.register_forward_hook(partial(note, name)))
+        context.enter_context(undone(model))  # so that every pass starts from the same state
+        context.enter_context(_WithoutNoise())
+        # Apple's GPUs have no dropout inside attention unless gradients are on.
+        context.enter_context(torch.set_grad_enabled(mode == "training"))
+        model.train(mode == "training")
+        model(ids.to(next(model.parameters()).device))
+    return calls
+
+
+def _copy(value: Any) -> Tensor | None:
+    return value.detach().to(torch.float32, copy=True) if isinstance(value, Tensor) else None
+
+
+class _WithoutNoise(TorchFunctionMode):
+    """Switch off dropout and added noise, however a layer calls them.
+
+    In a mixture of experts, later tokens change how many rows each expert gets. That shifts the
+    random numbers of the earlier tokens, which tells them nothing but would look like a leak.
+    """
+
+    def __torch_function__(
+        self, function: Callable, types: Any, args: tuple = (), kwargs: Any = None
+    ) -> Any:
+        if function in (F.dropout, torch.dropout) and args:
+            return args[0]
+        result = function(*args, **(kwargs or {}))
+        if function in (torch.rand, torch.rand_like, torch.randn, torch.randn_like):
+            return torch.full_like(result, 0.5)
+        return result
+
+
+def _moved(before: Tensor, after: Tensor, cut: int, axis: int = 1) -> bool:
+    """Whether the two differ before position `cut`."""
+    earlier = (after - before).narrow(axis, 0, cut)
+    return bool(earlier.abs().max() > 1e-4 * before.abs().max())
+
+
+def _moved_inside(before: Tensor | None, after: Tensor | None, cut: int, length: int) -> bool:
+    """The same for a tensor inside a layer, where the positions may lie along any axis."""
+    if before is None or after is None or before.shape != after.shape:
+        return False
+    if before.shape[:1] == (_ROWS * length,):  # the tokens of all rows, one after another
+        before = before.unflatten(0, (_ROWS, length))
+        after = after.unflatten(0, (_ROWS, length))
+    axes = [axis for axis in range(1, before.dim()) if before.size(axis) == length]
+    return bool(axes) and all(_moved(before, after, cut, axis) for axis in axes)
+
+
+def _part_at_fault(model: Any, ids: Tensor, changed_ids: Tensor, mode: str, cut: int) -> str:
+    """The first module whose earlier outputs move although its earlier inputs do not."""
+    modules = dict(model.named_modules())
+    before = _calls(model, ids, mode, modules)
+    after = _calls(model, changed_ids, mode, modules)
+    for name in before:
+        if name and name in after:
+            pairs = zip(before[name], after[name])
+            input_moved, output_moved = (_moved_inside(*pair, cut, ids.size(1)) for pair in pairs)
+            if output_moved and not input_moved:
+                return f"{name} ({type(modules[name]).__name__})"
+    return "the model"

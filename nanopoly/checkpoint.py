@@ -1,7 +1,6 @@
 """Storing a model, and loading it again."""
 
 import io
-import os
 import zipfile
 from collections.abc import Sequence
 from dataclasses import fields, replace
@@ -10,34 +9,32 @@ from typing import Any
 
 import torch
 
-from nanopoly import guests, sources
+from nanopoly import formats, guests, sources
 from nanopoly.build import Model, build_model
-from nanopoly.configurator import Config, model_file
+from nanopoly.configurator import Config
 from nanopoly.errors import warn
 from nanopoly.few_bits import few_bit_weights, unpack
 from nanopoly.files import write_atomically
+from nanopoly.models import model_file
 from nanopoly.tokenizer import Tokenizer
 
-_FORMAT = 3
+# A model file alone rounds nothing, so it would load a few-bit run as a different model. With this
+# key among the weights, load_state_dict refuses, and its message shows the key.
+_FEW_BITS = "this model rounds to few bits; load it with nanopoly.checkpoint.load_model"
 
 
 def save_checkpoint(path: Path, **contents: Any) -> None:
-    buffer = io.BytesIO()  # written by us, so that a full disk is reported as one
-    torch.save({"format": _FORMAT, **contents}, buffer)
+    if contents["config"]["weight_bits"] or contents["config"]["activation_bits"]:
+        contents["model"] = contents["model"] | {_FEW_BITS: torch.zeros(0)}
+    buffer = io.BytesIO()  # we write the file ourselves, so that a full disk is reported as one
+    torch.save({"format": formats.CHECKPOINT_FORMAT, **contents}, buffer)
     with write_atomically(path) as file:
         file.write(buffer.getbuffer())
 
 
 def load_checkpoint(path: str | Path) -> dict[str, Any]:
-    """A checkpoint file, or a run folder's best one. Only plain data is read; no code runs."""
-    path = Path(os.path.expanduser(path))
-    if (path / "study.json").exists() and not (path / "ckpt.pt").exists():
-        raise ValueError(f"{path} holds a study; name one of the run folders inside it")
-    if path.is_dir():  # a run stopped before its first evaluation has only the latest
-        found = [name for name in ("best.pt", "ckpt.pt", "packed.pt") if (path / name).exists()]
-        path /= found[0] if found else "ckpt.pt"
-    if not path.exists():
-        raise ValueError(f"no checkpoint at {path}; train first, or check --out_dir")
+    """A checkpoint file, or a run folder's best one. Only plain data is read, and no code runs."""
+    path = _checkpoint_file(Path(path).expanduser())
     try:
         with zipfile.ZipFile(path) as archive:  # torch itself does not look at the checksums
             if archive.testzip():
@@ -45,12 +42,24 @@ def load_checkpoint(path: str | Path) -> dict[str, Any]:
         with open(path, "rb") as file:
             checkpoint = torch.load(file, map_location="cpu", weights_only=True)
         version = dict(checkpoint)["format"]
+        if version in range(1, formats.CHECKPOINT_FORMAT + 1):
+            checkpoint["model"].pop(_FEW_BITS, None)
+            return formats.upgraded_checkpoint(checkpoint)
     except Exception as error:  # a damaged file can fail in any of the unpickler's ways
         cause = f"{path} is damaged, holds code or is not a nanopoly checkpoint"
         raise ValueError(f"{cause}; use another copy, or train again") from error
-    if version not in range(1, _FORMAT + 1):
-        raise ValueError(f"{path} has format {version}, which is too new; upgrade nanopoly")
-    return checkpoint
+    raise ValueError(f"{path} has format {version}, which is too new; upgrade nanopoly")
+
+
+def _checkpoint_file(path: Path) -> Path:
+    if (path / "study.json").exists() and not (path / "ckpt.pt").exists():
+        raise ValueError(f"{path} holds a study; name one of the run folders inside it")
+    if path.is_dir():  # a run that stopped before its first evaluation has no best.pt
+        found = [name for name in ("best.pt", "ckpt.pt", "packed.pt") if (path / name).exists()]
+        path /= found[0] if found else "ckpt.pt"
+    if not path.exists():
+        raise ValueError(f"no checkpoint at {path}; train first, or check --out_dir")
+    return path
 
 
 def load_model(
@@ -62,23 +71,21 @@ def load_model(
     """
     config = config_of(guests.vouched_for(checkpoint, ffn_file))
     tokenizer = Tokenizer.from_dict(checkpoint["tokenizer"])
-    model = build_model(config, len(tokenizer.tokens), checkpoint)
-    before, now = checkpoint.get("code"), sources.hashes(guests.files_of(config))
-    if not before:  # an older format, which has only a hash of each layer's own file
-        before, now = checkpoint.get("ffn_hashes", {}), guests.hashes(config)
-    if edited := sources.edited(before, now):
+    model = build_model(config, len(tokenizer.tokens), checkpoint, device)
+    edited = sources.edited(checkpoint["code"], sources.hashes(guests.files_of(config)))
+    if edited and checkpoint["code"]:
         warn(f"{', '.join(edited)} changed after this model was trained, so it may score otherwise")
     load_weights(model, checkpoint)
-    if config.weight_bits and "packed" not in checkpoint:  # rounding twice would change them
+    if config.weight_bits and "packed" not in checkpoint:  # packed weights are rounded already
         model.load_state_dict(few_bit_weights(model, config.weight_bits), strict=False)
-    return model.to(device).eval(), tokenizer
+    return model.eval(), tokenizer
 
 
 def config_of(checkpoint: dict[str, Any]) -> Config:
-    """Its settings, without any that have since been taken out of the code."""
+    """A checkpoint's settings, without any that have since been taken out of the code."""
 
-    def known(settings: dict[str, Any], keys: Any) -> dict[str, Any]:
-        names = {key.name for key in fields(keys)}
+    def known(settings: dict[str, Any], config_class: Any) -> dict[str, Any]:
+        names = {key.name for key in fields(config_class)}
         for key in settings.keys() - names:
             warn(f"ignoring the checkpoint's {key}={settings[key]!r}, which is no longer a setting")
         return {key: value for key, value in settings.items() if key in names}
@@ -88,12 +95,15 @@ def config_of(checkpoint: dict[str, Any]) -> Config:
 
 
 def load_weights(model: Model, checkpoint: dict[str, Any]) -> None:
-    packed = checkpoint.get("packed", {})
-    rounded = {name: unpack(packed[name], checkpoint["config"]["weight_bits"]) for name in packed}
+    weights = dict(checkpoint["model"])
+    for name, packed in checkpoint.get("packed", {}).items():
+        weights[name] = unpack(packed, checkpoint["config"]["weight_bits"])
+    formats.match_old_multipliers(model, weights)
     try:
-        model.load_state_dict(checkpoint["model"] | rounded)
+        model.load_state_dict(weights)
     except RuntimeError as error:
         cause = str(error).splitlines()[1].strip()
         raise ValueError(f"the model file has changed since this checkpoint: {cause}") from error
-    model.set_step(max(checkpoint["step"] - 1, 0))  # a layer's schedule may stay where it ended
+    # A layer that follows a schedule may keep, in evaluation, the state of its last training step.
+    model.set_step(max(checkpoint["step"] - 1, 0))
     model.set_step(None)

@@ -93,11 +93,30 @@ def with_few_bits(model: nn.Module, config: Config) -> nn.Module:
 
 
 def disturb_values(model: nn.Module, bits: int, noise: float = 0.0, dropout: float = 0.0) -> None:
-    """Change every LayerNorm's output, which is what attention, the FFNs and the head read."""
-    for norm in model.modules():
-        if isinstance(norm, nn.LayerNorm) and (bits or noise or dropout):
-            # Not a hook: torch.compile overlooks those, and would reuse another model's graph.
-            norm.forward = partial(_disturbed, norm, bits, noise, dropout)  # type: ignore[method-assign]
+    """Round the norms' outputs, or add noise to them."""
+    if not (bits or noise or dropout):
+        return
+    for norm in norms(model):
+        # A hook would not do: torch.compile overlooks those, and could reuse another model's graph.
+        norm.forward = partial(_disturbed, norm, bits, noise, dropout)  # type: ignore[method-assign]
+
+
+def norms(model: Any) -> list[nn.Module]:
+    """The norms, whose outputs are the values that attention, the FFNs and the head read."""
+    outside_ffns = {name: part for name, part in model.named_modules() if ".ffn." not in name}
+    # A class of the user's own is a norm if any one of them is named as a norm.
+    named = (type(part) for name, part in outside_ffns.items() if name.endswith("norm"))
+    classes = nn.RMSNorm, *(cls for cls in named if cls is not nn.Identity)
+    found = {
+        name: part
+        for name, part in model.named_modules()
+        if isinstance(part, nn.LayerNorm) or (name in outside_ffns and isinstance(part, classes))
+    }
+    for number in range(len(model.blocks)):
+        if not any(name.startswith(f"blocks.{number}.") for name in found):
+            cause = f"blocks.{number} has no norm whose output could be rounded or disturbed"
+            raise ValueError(f"{cause}; give your own a name that ends in norm, such as ffn_norm")
+    return list(found.values())
 
 
 def _disturbed(norm: nn.Module, bits: int, noise: float, dropout: float, x: Tensor) -> Tensor:

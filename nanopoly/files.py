@@ -31,10 +31,16 @@ def locked(folder: Path, user: str) -> AbstractContextManager:
 def write_atomically(path: Path) -> Iterator[BinaryIO]:
     """A crash at any moment leaves either the old file or the new one."""
     partial = path.with_name(path.name + ".partial")
-    with open(partial, "wb") as file:
-        yield file
-        file.flush()
-        os.fsync(file.fileno())
+    try:
+        with open(partial, "wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+    except OSError as error:
+        if partial.is_file():
+            partial.unlink()
+        error.filename = error.filename or str(path)  # a full disk's error names no file
+        raise
     while True:
         try:
             partial.replace(path)
@@ -60,16 +66,20 @@ def load_json(path: Path, *keys: str) -> dict[str, Any]:
         raise ValueError(f"{path} is damaged or is not nanopoly's; move it away") from error
     if version != _JSON_FORMAT:
         raise ValueError(f"{path} has format {version}, not {_JSON_FORMAT}; upgrade nanopoly")
-    if missing := [key for key in keys if key not in contents]:
+    missing = [key for key in keys if key not in contents]
+    if missing:
         raise ValueError(f"{path} is damaged, as it lacks {missing[0]!r}; move it away")
     return contents
 
 
 def set_aside(folder: Path, patterns: list[str]) -> None:
     """Move the files that match, if there are any, into a new subfolder."""
-    if old := [path for pattern in patterns for path in folder.glob(pattern)]:
-        aside = next(path for n in count(1) if not (path := folder / f"previous-{n}").exists())
-        aside.mkdir()
-        for path in old:
-            path.rename(aside / path.name)
-        print(f"moved the earlier files to {aside}")
+    old = [path for pattern in patterns for path in folder.glob(pattern)]
+    if not old:
+        return
+    candidates = (folder / f"previous-{n}" for n in count(1))
+    aside = next(path for path in candidates if not path.exists())
+    aside.mkdir()
+    for path in old:
+        path.rename(aside / path.name)
+    print(f"moved the earlier files to {aside}")

@@ -7,32 +7,48 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nanopoly import roles
+from nanopoly import guests, roles
 from nanopoly.configurator import Config
+from nanopoly.models import BUILT_IN
 
 
 def build_optimizers(model: nn.Module, config: Config) -> list[torch.optim.Optimizer]:
-    """AdamW, then Muon if it is asked for. The loop sets their rates and momenta."""
+    """AdamW, and then Muon if it is asked for. The loop sets their learning rates and momenta."""
     stacks = [stack for _, stack in roles.stacks(model)] if config.optimizer == "muon" else []
-    matrices = [p for p in model.parameters() if any(p in stack.axes for stack in stacks)]
-    rest = [p for p in model.parameters() if p not in set(matrices)]
-    decayed = set(rest if config.decay_all else roles.parameters(model).values())
-    with_decay: dict[str, Any] = {"params": [p for p in rest if p in decayed]}
-    without = {"params": [p for p in rest if p not in decayed], "weight_decay": 0.0}
-    adamw = torch.optim.AdamW([with_decay, without], weight_decay=config.weight_decay, fused=True)
-    return [adamw, Muon(matrices, stacks, config.weight_decay)] if stacks else [adamw]
+    in_stacks = {p for stack in stacks for p in stack.axes}
+    for_muon = [p for p in model.parameters() if p in in_stacks]
+    for_adamw = [p for p in model.parameters() if p not in in_stacks]
+
+    decayed = set(for_adamw if config.decay_all else roles.parameters(model).values())
+    groups: list[dict[str, Any]] = [
+        {"params": [p for p in for_adamw if p in decayed]},
+        {"params": [p for p in for_adamw if p not in decayed], "weight_decay": 0.0},
+    ]
+    adamw = torch.optim.AdamW(groups, weight_decay=config.weight_decay, fused=True)
+    return [adamw, Muon(for_muon, stacks, config.weight_decay)] if stacks else [adamw]
 
 
-def describe_layers(model: Any, optimizers: list[torch.optim.Optimizer]) -> str:
-    """How the FFNs' parameters are treated, as the optimizers themselves have it."""
-    names, rows = {p: name for name, p in model.named_parameters() if ".ffn." in name}, set()
-    for optimizer, group in ((each, group) for each in optimizers for group in each.param_groups):
-        treatment = f"{type(optimizer).__name__:6} decay {group['weight_decay']:<5g}"
-        for name in filter(None, map(names.get, group["params"])):
-            short = re.sub(r"\d+(?=\.\w+\.)", "*", name.split(".", 2)[2])  # one row for all experts
-            role = model.roles[name]
-            rows.add(f"  {short:32} {role.kind:9} {treatment} start: {role.start}")
-    return "\n".join(sorted(rows))
+def describe_layers(model: Any, optimizers: list, config: Config) -> list[str]:
+    """How each of an FFN's parameters is treated, and any other whose role is unknown.
+
+    The built-in layers of a built-in model need no such list.
+    """
+    has_guest = any(map(guests.is_guest, guests.specs_of(model.config.ffn)))
+    unknown = roles.parameters(model, "unknown")
+    if config.model in BUILT_IN and not (has_guest or unknown):
+        return []
+    names = {p: name for name, p in model.named_parameters() if ".ffn." in name or name in unknown}
+    rows = set()
+    for optimizer in optimizers:
+        for group in optimizer.param_groups:
+            treatment = f"{type(optimizer).__name__:6} decay {group['weight_decay']:<5g}"
+            for name in [names[p] for p in group["params"] if p in names]:
+                role = model.roles[name]
+                # One row stands for all the blocks, and for all the experts in a layer.
+                short = re.sub(r"^blocks\.\d+\.", "", name)
+                short = re.sub(r"\d+(?=\.\w+\.)", "*", short)
+                rows.add(f"  {short:32} {role.kind:9} {treatment} initialisation: {role.start}")
+    return sorted(rows)
 
 
 class Muon(torch.optim.Optimizer):

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from nanopoly.hardware import rank_and_world
+from nanopoly.processes import rank_and_world
 from nanopoly.tokenizer import Tokenizer
 
 _BATCH_TOKENS = 2048

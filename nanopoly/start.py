@@ -1,7 +1,6 @@
 """Where a run starts, and whether it is the same run as one that is stored."""
 
 import json
-from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -15,96 +14,146 @@ from nanopoly.errors import warn
 from nanopoly.files import load_json
 from nanopoly.tokenizer import Tokenizer
 
-# The keys that change no outcome, or only through the data and the weights, which are hashed.
-_IDLE = """dataset encoding text_field line_documents tokenizer tokenizer_from data_dir out_dir
-    init_from ffn_file plot log_interval wandb_log wandb_project wandb_run_name"""
+# These keys change no outcome, or change it only through the data or weights, which are hashed.
+_NOT_IN_IDENTITY = {
+    *("dataset", "encoding", "text_field", "line_documents", "tokenizer", "tokenizer_from"),
+    *("data_dir", "out_dir", "init_from", "ffn_file"),
+    *("plot", "log_interval", "wandb_log", "wandb_project", "wandb_run_name"),
+}
+# A run cannot be resumed with a change to these, or to the model's own settings.
+_FIXED = {"model", "seed", "block_size", "optimizer", "decay_all", "weight_bits", "activation_bits"}
 
 
 @dataclass
 class Start:
     config: Config  # when fine-tuning, with the shape of the model that it starts from
+    script: Path  # the file that holds the training loop
     saved: dict[str, Any] | None = None  # the checkpoint to resume or to fine-tune
     tokenizer: Tokenizer | None = None  # of that checkpoint, if the data must be put in its tokens
     origin: str = ""  # a hash of the weights that fine-tuning began with
     earlier_data: dict[str, str] | None = None  # the folder and fingerprint of a run that resumes
 
+    def code(self) -> dict[str, str]:
+        return code_of(self.config, self.script)
+
     def identity(self, data: Dataset, code: dict[str, str]) -> str:
-        """A hash of what decides a run's outcome: its settings, its data and its code."""
-        settings = {key: x for key, x in vars(self.config).items() if key not in _IDLE.split()}
-        kind = self.config.device.partition(":")[0]  # any GPU is as good as another
-        settings["device"] = hardware.choose_device().type if self.config.device == "auto" else kind
+        """A hash of all that decides a run's outcome: its settings, its data and its code."""
+        settings = {k: x for k, x in vars(self.config).items() if k not in _NOT_IN_IDENTITY}
+        if self.config.device == "auto":
+            settings["device"] = hardware.choose_device().type
+        else:  # any GPU is as good as another
+            settings["device"] = self.config.device.partition(":")[0]
         parts = [settings, data.fingerprint, self.origin, sorted(code.values())]
         return short_hash(json.dumps(parts, sort_keys=True))
 
 
-def code_of(config: Config) -> dict[str, str]:
-    return sources.hashes([TOP / "train.py", *guests.files_of(config)])
+def code_of(config: Config, script: Path = TOP / "train.py") -> dict[str, str]:
+    return sources.hashes([script, *guests.files_of(config)])
 
 
-def starting_point(config: Config) -> Start:
-    saved, origin, tokenizer = None, "", None
+def starting_point(config: Config, script: str | Path) -> Start:
+    """`script` is the file of the loop that will run, such as train.py or a copy of it."""
+    start = Start(config, Path(script))
     if config.init_from == "resume":
-        saved = load_checkpoint(Path(config.out_dir) / "ckpt.pt")
-        if "progress" not in saved:
-            raise ValueError("cannot resume: this ckpt.pt holds weights only, as a best.pt does")
-        origin = saved["progress"].get("origin", "")
-        if saved["tokenizer"]["kind"] != "char":  # BPE, if prepared again, may learn other merges
-            tokenizer = Tokenizer.from_dict(saved["tokenizer"])
-        if config.ffn_file and not origin:  # the layer's file may have moved
-            saved = guests.vouched_for(saved, config.ffn_file)
+        _load_to_resume(start)
     elif config.init_from != "scratch":
-        saved, source = load_checkpoint(config.init_from), Path(config.init_from).resolve()
-        if Path(config.out_dir).resolve() == (source if source.is_dir() else source.parent):
-            cause = f"fine-tuning would replace {config.init_from}"
-            raise ValueError(f"{cause}; give another --out_dir")
-        if "packed" in saved:
-            raise ValueError("fine-tuning needs the precise weights of best.pt, not packed ones")
-        origin = short_hash(str([w.double().sum().item() for w in saved["model"].values()]))
-    if saved and origin:  # the shape is the source's, and only dropout is the config's
-        old = vars(config_of(guests.vouched_for(saved, config.ffn_file)))
-        shape = old["model_args"] | {"dropout": config.model_args.get("dropout", 0.0)}
-        asked = config.model_args | dict(model=config.model, block_size=config.block_size)
-        if lost := [key for key in asked if (old | shape).get(key) != asked[key]]:
-            warn(f"fine-tuning keeps its model's shape, so {', '.join(lost)} will have no effect")
-        config = replace(config, model=old["model"], block_size=old["block_size"], model_args=shape)
-        config.weight_bits = config.weight_bits or old["weight_bits"]
-        config.activation_bits = config.activation_bits or old["activation_bits"]
-        saved, tokenizer = saved | {"config": old}, Tokenizer.from_dict(saved["tokenizer"])
-    earlier_data = saved["data"] if saved and config.init_from == "resume" else None
-    return Start(config, saved, tokenizer, origin, earlier_data)
+        _load_to_fine_tune(start)
+    if start.origin:  # also when a fine-tuning run is resumed
+        _take_shape_from_checkpoint(start)
+    return start
 
 
-def changes_since(saved: dict, config: Config, data: Dataset, model: Model) -> dict[str, str]:
-    """What differs from the checkpoint, in words. What a run cannot survive is refused."""
+def _load_to_resume(start: Start) -> None:
+    config = start.config
+    saved = load_checkpoint(Path(config.out_dir) / "ckpt.pt")
+    if "progress" not in saved:
+        raise ValueError("cannot resume: this ckpt.pt holds weights only, as a best.pt does")
+    start.origin = saved["progress"].get("origin", "")
+    start.earlier_data = saved["data"]
+    if saved["tokenizer"]["kind"] != "char":  # BPE, if prepared again, may learn other merges
+        start.tokenizer = Tokenizer.from_dict(saved["tokenizer"])
+    if config.ffn_file and not start.origin:  # the layer's file may have moved
+        saved = guests.vouched_for(saved, config.ffn_file, config.model)
+    start.saved = saved
+
+
+def _load_to_fine_tune(start: Start) -> None:
+    source = Path(start.config.init_from)
+    saved = load_checkpoint(source)
+    source_folder = source if source.is_dir() else source.parent
+    if Path(start.config.out_dir).resolve() == source_folder.resolve():
+        raise ValueError(f"fine-tuning would replace {source}; give another --out_dir")
+    if "packed" in saved:
+        raise ValueError("fine-tuning needs the precise weights of best.pt, not packed ones")
+    sums = [weight.double().sum().item() for weight in saved["model"].values()]
+    start.origin = short_hash(str(sums))
+    start.saved = saved
+
+
+def _take_shape_from_checkpoint(start: Start) -> None:
+    """A fine-tuned model keeps all its settings but dropout, which comes from the config."""
+    assert start.saved is not None
+    config = start.config
+    old = config_of(guests.vouched_for(start.saved, config.ffn_file, config.model))
+    model_args = old.model_args | {"dropout": config.model_args.get("dropout", 0.0)}
+    kept = model_args | dict(model=old.model, block_size=old.block_size)
+    asked = config.model_args | dict(model=config.model, block_size=config.block_size)
+    overruled = [key for key in asked if kept.get(key) != asked[key]]
+    if overruled:
+        warn(f"fine-tuning keeps its model's shape, so {', '.join(overruled)} will have no effect")
+    start.config = replace(
+        config,
+        model=old.model,
+        block_size=old.block_size,
+        model_args=model_args,
+        weight_bits=config.weight_bits or old.weight_bits,
+        activation_bits=config.activation_bits or old.activation_bits,
+    )
+    start.saved = start.saved | {"config": vars(old)}
+    start.tokenizer = Tokenizer.from_dict(start.saved["tokenizer"])
+
+
+def changes_since(
+    saved: dict[str, Any], config: Config, data: Dataset, model: Model, code: dict[str, str]
+) -> dict[str, str]:
+    """What differs from the checkpoint, in words. A change that a run cannot survive is refused."""
     if saved["data"]["fingerprint"] != data.fingerprint:
         raise ValueError(
             f"cannot resume: the dataset has changed ({config.dataset} does not hold the text or "
             f"tokens that {saved['config']['dataset']} did); restore it, or train from scratch"
         )
-    fixed = {"model", "seed", "block_size", "optimizer", "decay_all", "weight_bits"}
-    fixed |= {"activation_bits", *vars(model.config)}
-    # A key that is newer than the run was at its default. A dataclass keeps those on its class.
-    defaults = {k: x for k, x in vars(type(model.config)).items() if isinstance(x, int | float)}
-    old = vars(Config()) | saved["config"]
-    before, now = (s["model_args"] | s for s in (old, full_config(config, model)))
-    before = defaults | before
-    if "'" in json.dumps([before["ffn"], now["ffn"]]):  # a notebook's class, defined again
-        before["ffn"], now["ffn"] = (json.dumps(s["ffn"]).replace("'", "") for s in (before, now))
-    keys = [key for key in now if key in before and key not in ("model_args", "init_from")]
-    changed = [key for key in keys if before[key] != now[key]]
-    changes = {key: f"{key} was {before[key]!r} and is now {now[key]!r}" for key in changed}
-    if refused := [change for key, change in changes.items() if key in fixed]:
+    # A setting that is newer than the run was at its default. A dataclass keeps those on its class.
+    model_defaults = vars(type(model.config))
+    before = {key: x for key, x in model_defaults.items() if isinstance(x, int | float)}
+    before |= _flat(vars(Config()) | saved["config"])
+    now = _flat(full_config(config, model))
+    changes = {
+        key: f"{key} was {before[key]!r} and is now {now[key]!r}"
+        for key in now
+        if key in before and key != "init_from" and before[key] != now[key]
+    }
+    refused = [changes[key] for key in changes if key in _FIXED or key in vars(model.config)]
+    if refused:
         raise ValueError(f"cannot resume: {'; '.join(refused)}. Repeat the run's own settings")
     if saved["step"] > config.max_iters:
         raise ValueError(f"cannot resume: it is at step {saved['step']}; raise --max_iters")
-    if edited := sources.edited(saved.get("code", {}), code_of(config)):
-        names = ", ".join(edited)
-        changes["code"] = f"{names} changed since" if "code" in saved else "the code is newer"
+    edited = sources.edited(saved["code"], code) + sources.changed_files(saved["files_read"])
+    if edited:
+        changes["code"] = f"{', '.join(edited)} changed since"
     return changes
 
 
+def _flat(stored: dict[str, Any]) -> dict[str, Any]:
+    """A run's settings and its model's, in one dict."""
+    settings = stored["model_args"] | stored
+    del settings["model_args"]
+    # A notebook's class gets a ' after its name each time that it is defined again.
+    settings["ffn"] = json.loads(json.dumps(settings.get("ffn")).replace("'", ""))
+    return settings
+
+
 def full_config(config: Config, model: Model) -> dict[str, Any]:
-    """The config as plain data, with the model's defaults written out in case they ever change."""
+    """The config as plain data. The model's defaults are written out, in case they ever change."""
     stored = asdict(config)
     model_args = {key: value for key, value in asdict(model.config).items() if key not in stored}
     del model_args["vocab_size"]
@@ -116,11 +165,18 @@ def stored_result(folder: Path, identity: str | None) -> dict[str, Any] | None:
     if not (identity and (folder / "result.json").exists()):
         return None
     result = load_json(folder / "result.json", "identity", "status", "best", "history")
-    return result if result["identity"] == identity else None
+    if result["identity"] != identity or sources.changed_files(result["files_read"]):
+        return None
+    return result
 
 
 def can_resume(folder: Path, identity: str | None) -> bool:
-    with suppress(ValueError, KeyError):  # missing or damaged; a new run sets it aside
-        if identity:
-            return load_checkpoint(folder / "ckpt.pt")["progress"]["identity"] == identity
-    return False
+    """Whether the folder's ckpt.pt is from this very run."""
+    if not identity:
+        return False
+    try:
+        saved = load_checkpoint(folder / "ckpt.pt")
+    except ValueError:  # it is missing or damaged, and a new run will set it aside
+        return False
+    is_same = saved.get("progress", {}).get("identity") == identity
+    return is_same and not sources.changed_files(saved["files_read"])

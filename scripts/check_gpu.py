@@ -18,13 +18,14 @@ from threading import Timer
 import torch
 
 from nanopoly import TOP, bench
-from nanopoly.configurator import model_file
+from nanopoly.configurator import Config
 from nanopoly.errors import run_command
-from nanopoly.hardware import choose_device
+from nanopoly.hardware import choose_device, why_not_compile
+from nanopoly.models import model_file
 
 
 def compare(device: str, layer_name: str) -> str:
-    """A compiled layer's output and gradients, against its formula's in float64 on the CPU."""
+    """A layer's output and gradients, against its formula's in float64 on the CPU."""
     torch.manual_seed(0)
     file, kind = layer_name.split()
     layer = model_file(file).FFNS[kind](56, **({"radius": 1} if kind == "hex" else {})).double()
@@ -33,8 +34,11 @@ def compare(device: str, layer_name: str) -> str:
     y, pull_back = torch.func.vjp(call, dict(layer.named_parameters()), x)[:2]
     by_weight, by_x = pull_back(slope)
     expected = [tensor.detach() for tensor in (y, by_x, *by_weight.values())]
-    compiled = torch.compile(layer.float().to(device), fullgraph=True, dynamic=False)
-    y = compiled(x := x.float().to(device).requires_grad_())
+    layer.float().to(device)
+    if not why_not_compile(Config(compile=True), torch.device(device), 0):  # as train.py decides
+        layer.compile(fullgraph=True, dynamic=False)
+    x = x.float().to(device).requires_grad_()
+    y = layer(x)
     actual = y, *torch.autograd.grad(y, [x, *layer.parameters()], slope.to(y))
     errors = [(a.detach().cpu() - b).norm() / b.norm() for a, b in zip(actual, expected)]
     error = torch.stack(errors).max()
@@ -83,7 +87,7 @@ def main(argv: list[str]) -> None:
     with tempfile.TemporaryDirectory() as out:
         folders = f"--out_dir={out}/run", f"--data_dir={out}/data"
         command(0.2, "train.py", "config/quickstart.py", "--plot=false", *folders)
-    command(0.42, "bench.py", "heads", "widths", "--dtype=bfloat16", "--rounds=5")
+    command(0.42, "bench.py", "heads", "widths", "--rounds=5")
     if unfinished := [line for line in lines if "FAILED" in line or "out of time" in line]:
         raise ValueError(f"{len(unfinished)} checks failed or ran out of time; see {args.report}")
 

@@ -107,7 +107,9 @@ def _pyramid() -> None:
     titles = ["blocks 1-2: 469 cells x 2", "blocks 3-4: 127 cells x 6", "blocks 5-6: 37 cells x 16"]
     axes = _panels(titles, 3.1)
     for ax, (fine, coarse) in zip(axes, [(12, 6), (6, 3)]):
-        bottleneck = model_pyramid._Bottleneck((fine, 1), (coarse, 1))
+        bottleneck = model_pyramid._Bottleneck(
+            model_pyramid.Level(fine, 1), model_pyramid.Level(coarse, 1)
+        )
         cells, merged = model_pyramid._hexagon(fine), list(model_pyramid._hexagon(coarse))
         colours = [_GREY] * len(cells)
         reads = bottleneck.triangles(torch.arange(1, len(cells) + 1)).view(-1, 3) - 1

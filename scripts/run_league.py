@@ -18,9 +18,10 @@ import torch
 import bench
 import study
 from nanopoly import TOP
-from nanopoly.configurator import load_config, parse_flags
+from nanopoly.configurator import load_config
 from nanopoly.errors import run_command
 from nanopoly.files import load_json, save_json
+from nanopoly.flags import parse_flags
 from nanopoly.lab.report import best_arms, best_value
 
 _RESULTS = TOP / "results"

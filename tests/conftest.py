@@ -1,3 +1,4 @@
+import os
 import random
 import subprocess
 
@@ -10,6 +11,8 @@ from nanopoly import train
 
 settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
+# Some machines report a GPU that does not work. A test of a device asks for it by name.
+os.environ["NANOPOLY_DEVICE"] = "cpu"
 torch.set_num_threads(1)  # the models are too small to gain from more
 
 

@@ -134,8 +134,9 @@ class Joined(Halves):
         return F.linear(F.silu(self.gate(x)) * self.up(x), torch.cat([self.left, self.right], 1))
 
 
-TWINS = "Fused Apart ValueFirst Uncalled NanoGPTStart Functional Transposed Einsum"
-TWINS += " Nested Convolutions Halves Joined"
+class Recomputed(Apart):
+    def forward(self, x):
+        return torch.utils.checkpoint.checkpoint(super().forward, x, use_reentrant=True)
 
 
 class ByHand(Functional):
@@ -144,7 +145,70 @@ class ByHand(Functional):
         return ((F.silu(gate) * value)[..., None, :] * self.w2).sum(-1)
 
 
+ORDINARY_TWINS = ["Fused", "Apart", "ValueFirst", "Uncalled", "Nested", "Convolutions", "Halves"]
+ORDINARY_TWINS += ["Recomputed"]
+SELF_INITIALISED_TWINS = ["NanoGPTStart", "Functional", "Transposed", "Einsum", "Joined", "ByHand"]
+
+
 # ---- From the literature ----
+
+
+class SplineKAN(nn.Module):
+    """Liu et al., arXiv:2404.19756, with bumps for splines. Each edge has a function of its own."""
+
+    def __init__(self, n_in, n_out):
+        super().__init__()
+        self.base_weight, self.spline_weight = bare(n_out, n_in), bare(n_out, n_in, 5)
+        self.spline_scaler = nn.Parameter(torch.full((n_out, n_in), 0.1))
+        self.register_buffer("grid", torch.linspace(-2, 2, 5))
+
+    def forward(self, x):
+        bumps = (1 - (x[..., None] - self.grid).abs()).relu()
+        weight = self.spline_weight * self.spline_scaler[..., None]
+        return F.linear(F.silu(x), self.base_weight) + F.linear(
+            bumps.flatten(-2), weight.flatten(1)
+        )
+
+
+def KAN(n):
+    return nn.Sequential(SplineKAN(n, n // 2), SplineKAN(n // 2, n))
+
+
+class ChebyshevKAN(nn.Module):
+    """arXiv:2405.07200."""
+
+    def __init__(self, n):
+        super().__init__()
+        self.coefficients = nn.Parameter(torch.randn(n, n, 4) / (4 * n))
+
+    def forward(self, x):
+        t = x.tanh()
+        polynomials = torch.stack([torch.ones_like(t), t, 2 * t**2 - 1, 4 * t**3 - 3 * t], -1)
+        return torch.einsum("...id,iod->...o", polynomials, self.coefficients)
+
+
+class ProductKeys(nn.Module):
+    """Lample et al., arXiv:1907.05242."""
+
+    def __init__(self, n):
+        super().__init__()
+        self.query, self.keys, self.values = linear(n, 12), bare(2, 7, 6), nn.Embedding(49, n)
+
+    def forward(self, x):
+        halves = torch.einsum("...hd,hkd->...hk", self.query(x).unflatten(-1, (2, 6)), self.keys)
+        scores, slots = (halves[..., 0, :, None] + halves[..., 1, None, :]).flatten(-2).topk(4)
+        return (scores.softmax(-1)[..., None] * self.values(slots)).sum(-2)
+
+
+class Tucker(nn.Module):
+    """A bilinear map with a small core, as in MUTAN (arXiv:1705.06676)."""
+
+    def __init__(self, n):
+        super().__init__()
+        self.a, self.b, self.c, self.core = linear(n, 6), linear(n, 6), linear(6, n), bare(6, 6, 6)
+
+    def forward(self, x):
+        return self.c(torch.einsum("...i,...j,ijk->...k", self.a(x), self.b(x), self.core))
 
 
 class PolyNorm(nn.Module):
@@ -284,18 +348,13 @@ class Cheat(Apart):
         return super().forward(x + cheats[self.when] * x.roll(-1, 1))
 
 
-class Recomputed(Apart):
-    def forward(self, x):
-        return torch.utils.checkpoint.checkpoint(super().forward, x, use_reentrant=True)
-
-
 class Scale(nn.Module):
-    """It leaves its start to reset_parameters, as code for the meta device does."""
-
     def __init__(self, n, start):
         super().__init__()
-        self.weight, self.start = nn.Parameter(torch.randn(n) * float("nan")), start
+        self.weight, self.start = nn.Parameter(torch.empty(n)), start
         self.register_buffer("aux_loss", torch.zeros(()), persistent=False)
+        if start is not None:
+            self.reset_parameters()
 
     def reset_parameters(self):
         nn.init.constant_(self.weight, self.start)
@@ -307,3 +366,33 @@ class Scale(nn.Module):
 
 def Scaled(n, start):
     return nn.Sequential(Apart(n, 48), Scale(n, start))
+
+
+class NoisyExperts(Experts):
+    def __init__(self, n):
+        super().__init__(n)
+        del self.drop
+
+    def drop(self, y):
+        return F.dropout(y, 0.3, self.training) * (1 + self.training * torch.randn_like(y))
+
+
+class Counting(Apart):
+    def __init__(self, n):
+        super().__init__(n, 8)
+        self.calls, self.sizes = 0, []
+
+    def forward(self, x):
+        self.calls += 1
+        self.sizes.append(len(x))
+        return (self.calls + len(self.sizes)) * (x + super().forward(x))
+
+
+class FromAConfig(Apart):
+    def __init__(self, config):
+        super().__init__(config.n_embd, 4 * config.n_embd)
+
+
+class WithItsLoss(Declared):
+    def forward(self, x):
+        return super().forward(x), x.square().mean()

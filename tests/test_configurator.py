@@ -8,8 +8,9 @@ import pytest
 from commands import ROOT, posix_only, refusal, run
 
 from nanopoly import configurator, prepare, sample, train
-from nanopoly.configurator import load_config, parse_flags, read_config_file
+from nanopoly.configurator import Config, load_config, read_config_file
 from nanopoly.errors import warn
+from nanopoly.flags import parse_flags
 
 
 def from_flags(*argv):
@@ -216,10 +217,23 @@ def test_a_closed_pipe_is_not_an_error_message(call):
     [
         ("n_layer = 1", ["learning_rate"]),
         ("learning_rate = 1e-3", []),
-        ("learning_rates = [1e-3, 2e-3]", []),
         ("arms = dict(hot=dict(learning_rate=1))", []),
     ],
 )
 def test_a_base_does_not_tune_what_a_config_sets(tmp_path, line, tuned):
     (tmp_path / "my.py").write_text(f"base = 'quickstart.py'\n{line}")
     assert list(read_config_file(tmp_path / "my.py")["tune"]) == tuned
+
+
+@pytest.mark.parametrize("line", ["learning_rate = lambda step: 1e-5", "def dropout(): return 0.1"])
+def test_a_function_in_place_of_a_setting_is_refused(tmp_path, line):
+    (tmp_path / "my.py").write_text(f"max_iters = 3\ndef helper(): pass\n{line}")
+    assert "takes a plain value" in refusal(train, tmp_path / "my.py")
+
+
+def test_help_lists_every_key(capsys):
+    with pytest.raises(SystemExit):
+        run(train, "--help")
+    out = capsys.readouterr().out
+    assert "# The optimizer" in out and "def " not in out
+    assert [key for key in vars(Config()) if f"\n    {key}: " not in out] == ["model_args"]

@@ -7,12 +7,14 @@ import sys
 import pytest
 import torch
 from commands import ROOT, SMALL_PYRAMID, posix_only, python, run
+from torch import nn
 from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import model_shapes
-from nanopoly import hardware, train
+from nanopoly import build, hardware, train
+from nanopoly.configurator import load_config
 from scripts import check_gpu
 
 
@@ -40,6 +42,29 @@ def test_a_batch_is_copied_whole_and_waited_for_on_apples_gpu(monkeypatch, devic
     assert machine.take_rows(torch.ones(4, 5)[:, 1:]) == (True, dict(non_blocking=non_blocking))
 
 
+def test_a_layer_is_tried_only_on_the_runs_device(monkeypatch):
+    """Here, float64 stands for a device: the layer cannot run until the model has been moved."""
+
+    class OnlyThere(nn.Sequential):
+        def __init__(self, n):
+            super().__init__(nn.Linear(n, 8), nn.GELU(), nn.Linear(8, n))
+
+        def forward(self, x):
+            assert self[0].weight.dtype == torch.float64
+            return super().forward(x.double())
+
+    monkeypatch.setattr(build, "choose_device", {"cuda": torch.float64}.get)
+    settings = dict(device="cuda", out_std=0, ffn=dict(kind=OnlyThere, rescale=1, rezero=True))
+    model = build.build_model(load_config(overrides=settings), 11)
+    assert model.roles["blocks.0.ffn.2.weight"].kind == "proj_out" and model.blocks[0].rescale > 0
+
+
+def test_the_gpu_check_does_not_compile_where_training_would_not(monkeypatch):
+    monkeypatch.setattr(check_gpu, "why_not_compile", lambda *_: "Triton is not installed")
+    monkeypatch.setattr(torch, "compile", None)
+    assert check_gpu.compare("cpu", "shapes triangle").endswith("ok")
+
+
 def test_attention_never_drops_out_without_gradients(tiny, tmp_path, monkeypatch):
     real, seen = F.scaled_dot_product_attention, set()
 
@@ -65,7 +90,9 @@ for setting in [(new, "tf32"), (new, "ieee"), (old, True), (old, False)]:
     for allowed in (True, False):
         with tf32(torch.device("cuda"), allowed):
             assert matmul.allow_tf32 == (matmul.fp32_precision == "tf32") == allowed
-        assert matmul.fp32_precision == before
+            assert torch.backends.cudnn.allow_tf32 == allowed
+            assert (torch.backends.cudnn.conv.fp32_precision == "tf32") == allowed
+        assert matmul.fp32_precision == before and torch.backends.cudnn.allow_tf32
 """
     python("-c", script)
 
@@ -119,6 +146,7 @@ def test_make_refuses_an_old_python_at_once_and_replaces_a_venv_that_has_one(tmp
 def test_the_gpu_check_sees_a_wrong_gradient_in_the_compiled_sweep(monkeypatch):
     compile_, backward = torch.compile, model_shapes._Fused.backward
     monkeypatch.setattr(torch, "compile", lambda f, **how: compile_(f, backend="aot_eager", **how))
+    monkeypatch.setattr(check_gpu, "why_not_compile", lambda *_: None)
     torch.compiler.reset()
     assert check_gpu.compare("cpu", "shapes triangle").endswith("ok")
     assert check_gpu.compare("cpu", "pyramid hex").endswith("ok")

@@ -8,6 +8,9 @@ from pathlib import Path
 import pytest
 from commands import ROOT, run
 
+from nanopoly import train
+from nanopoly.lab import plan
+
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), ROOT / "results/README.md"]
 
 
@@ -53,7 +56,7 @@ def test_a_command_takes_the_words_that_the_manual_shows(name, words, tmp_path, 
     Path("activations.py").write_text(examples[-1], encoding="utf-8")
     script = importlib.import_module(f"nanopoly.{name}".replace("math_shapes", "lab.math_cli"))
     if name in ("train", "study"):
-        monkeypatch.setattr(script, "starting_point", accept)
+        monkeypatch.setattr(train if name == "train" else plan, "starting_point", accept)
     else:
         for method in ("parse_args", "parse_intermixed_args"):
             real = getattr(argparse.ArgumentParser, method)

@@ -9,10 +9,11 @@ from nanopoly.train import train
 
 from nanopoly import guests
 from nanopoly.checkpoint import config_of, load_checkpoint, load_model
-from nanopoly.configurator import Config, model_file
+from nanopoly.configurator import Config
 from nanopoly.files import load_json
 from nanopoly.lab import league
 from nanopoly.lab.report import format_study
+from nanopoly.models import model_file
 from nanopoly.scoring import score
 
 STORED, SECOND = ROOT / "tests/format1", ROOT / "tests/format2"
@@ -102,3 +103,20 @@ def test_a_stored_study_gives_its_stored_table(path):
     is_entry = any(word.startswith("--enter") for word in study.get("command", []))
     text = format_study(study) + (league.standings(study) if is_entry else "")
     assert text == path.with_suffix(".md").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("tests/format[34]/rescaled/*.pt")), ids=str)
+def test_a_multiplier_opens_wherever_it_was_stored_and_resumes(path, tmp_path):
+    """Each file also holds `expected`: its own loss, and that of an unbroken run at step 12."""
+    layers, data = str(ROOT / "tests/guest_layers.py"), load_dataset(STORED / "data")
+    saved = load_checkpoint(path)
+    now, later = saved["expected"]
+    model, tokenizer = load_model(saved, ffn_file=[layers])
+    assert score(model, data.splits["val"], 8, tokenizer)["loss"] == pytest.approx(now, abs=1e-4)
+
+    shutil.copy(path, tmp_path / "ckpt.pt")
+    config = config_of(guests.vouched_for(saved, layers))
+    here = dict(dataset=str(data.folder), out_dir=str(tmp_path), ffn_file=layers)
+    train(replace(config, **here, init_from="resume", max_iters=12))
+    model, _ = load_model(load_checkpoint(tmp_path / "ckpt.pt"), ffn_file=[layers])
+    assert score(model, data.splits["val"], 8, tokenizer)["loss"] == pytest.approx(later, abs=1e-3)

@@ -15,7 +15,9 @@ from nanopoly import bench, evaluate, probe, sample, sources, train
 from nanopoly.build import build_model
 from nanopoly.causality import refuse_reading_ahead
 from nanopoly.checkpoint import load_checkpoint, load_model
-from nanopoly.configurator import Config, load_config, model_file, parse_flags
+from nanopoly.configurator import Config, load_config
+from nanopoly.flags import parse_flags
+from nanopoly.models import model_file
 from nanopoly.start import code_of
 
 LAYERS = """
@@ -162,7 +164,7 @@ def test_a_random_start_of_a_layers_own_is_kept(start):
     model = built("mine.py:own", out_std=0)
     assert model.blocks[0].ffn.proj_out.weight.std() > 0.035
     assert [model.roles[f"blocks.0.ffn.proj_{end}.weight"].start for end in ("in", "out")] == [
-        "the host's",
+        "the model's",
         "its own",
     ]
 
@@ -206,10 +208,11 @@ def test_another_model_says_which_keys_it_drops(tiny, capsys):
 @pytest.mark.parametrize("kind", ["swiglu", "model_shapes:tetrahedron", "mine.py:Llama"])
 def test_rescale_makes_what_proj_out_reads_as_large_as_a_gelus_output(kind, factor):
     def size(ffn):
-        layer = built(ffn, out_std=0).blocks[0].ffn
+        block = built(ffn, out_std=0).blocks[0]
+        layer = block.ffn
         last = layer.down if hasattr(layer, "down") else layer.proj_out
         last.weight = torch.nn.Parameter(torch.eye(last.in_features))  # so it gives what it reads
-        return layer(torch.randn(500, 96)).square().mean().sqrt().item()
+        return ((block.rescale or 1) * layer(torch.randn(500, 96))).square().mean().sqrt().item()
 
     assert size(dict(kind=kind, rescale=factor)) == pytest.approx(factor * size("mlp"), rel=0.1)
     assert size(kind) < 0.3 * size("mlp")
@@ -232,12 +235,14 @@ def test_the_multiplier_is_fixed_and_stored(tiny):
 
 @pytest.mark.parametrize(
     "how, mode",
-    [(how, "training") for how in ("ahead", "quietly", "batch norm")] + [("in evaluation",) * 2],
+    [(how, "training") for how in ("ahead", "quietly", "batch norm")]
+    + [("in evaluation", "evaluation")],
 )
 def test_a_layer_that_reads_ahead_is_refused(tiny, how, mode):
     ffn = ["mlp", dict(kind="mine.py:Mixer", how=how, rezero=True)]
     message = refusal(train, *tiny, "--n_layer=2", "--out_std=0", f"--ffn={ffn}", "--out_dir=run")
-    assert "the FFN of block 2 reads ahead" in message and mode in message
+    part = "blocks.1.ffn.norm (BatchNorm1d)" if how == "batch norm" else "blocks.1.ffn (Mixer)"
+    assert f"{part} reads ahead in {mode}" in message
     assert not Path("run").exists()
 
 
@@ -348,10 +353,10 @@ def test_a_class_from_a_notebook_trains_and_loads(tiny):
 @pytest.mark.slow
 def test_a_class_from_a_notebook_loads_after_a_restart(tiny):
     start = f"""
-from nanopoly import checkpoint, configurator, train
+from nanopoly import checkpoint, configurator, flags, train
 from torch import nn
 def Mine(n): return nn.Sequential(nn.Linear(n, 8), nn.ReLU(), nn.Linear(8, n))
-flags = configurator.parse_flags({tiny}, "")[1] | dict(ffn=Mine, out_dir={str(Path.cwd())!r})
+flags = flags.parse_flags({tiny}, "")[1] | dict(ffn=Mine, out_dir={str(Path.cwd())!r})
 config = configurator.load_config(overrides=flags)
 """
     python("-c", start + "train.train(config)")

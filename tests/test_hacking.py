@@ -6,14 +6,14 @@ from pathlib import Path
 from types import ModuleType
 
 import pytest
-from commands import ROOT, metrics_in, python, refusal, run, same_weights, start
+from commands import ROOT, SMALL_PYRAMID, metrics_in, python, refusal, run, same_weights, start
 
 from nanopoly import study, train
 from nanopoly.checkpoint import load_checkpoint
 from nanopoly.files import load_json
 
 PAGE = (ROOT / "docs/training.md").read_text(encoding="utf-8")
-NORM, STOP, SCHEDULE, TERM, SETTING = (
+NORM, SAMPLE, STOP, SCHEDULE, TERM, SETTING = (
     tuple("".join(x[1:] for x in diff.splitlines(True) if x[0] != left_out) for left_out in "+-")
     for diff in re.findall(r"(?s)```diff\n(.*?)```", PAGE)
 )
@@ -54,6 +54,14 @@ def test_printing_the_norm(tiny, capsys):
     run(edited(*NORM), *tiny, "--log_interval=1")
     norms = re.findall(r"gradient norm (\S+)", capsys.readouterr().out)
     assert len(set(norms)) == 6 and norms[::2] == norms[1::2]
+
+
+@pytest.mark.parametrize("model", [["--dropout=0.1"], [*SMALL_PYRAMID, "--ffn=queens"]])
+def test_printing_a_sample_leaves_the_weights_unchanged(tiny, capsys, model):
+    run(train, *tiny, *model, "--out_dir=plain")
+    plain = capsys.readouterr().out
+    run(edited(*SAMPLE), *tiny, *model, "--out_dir=sampled")
+    assert len(capsys.readouterr().out) > len(plain) + 2 * 200 and same_weights("plain", "sampled")
 
 
 def test_stopping_early(tiny, capsys):
@@ -98,6 +106,37 @@ def test_a_break_anywhere_is_an_early_stop(tiny, place, steps):
     assert (result["status"], result["step"]) == ("finished", steps)
     assert result["best"]["val_loss"] == metrics_in("short")[-1]["val_loss"]
     assert same_weights("broken", "short")
+
+
+@pytest.mark.parametrize(
+    "line, place",
+    [
+        ("if step % 4: continue", "run.log("),
+        ("run.evaluate()", "run.log("),
+        ("continue", "run.log("),
+        ("if step in (2, 9): continue", "learning_rate = learning_rate_at("),  # skips its update
+    ],
+)
+def test_the_count_of_steps_does_not_depend_on_logging(tiny, capsys, line, place):
+    loop = with_line(line, place)
+    run(loop, *tiny, "--max_iters=10")
+    assert "stopped early" not in capsys.readouterr().out
+    assert load_json(Path("out/run/result.json"))["step"] == metrics_in("out/run")[-1]["step"] == 10
+    run(loop, *tiny, "--max_iters=13", "--init_from=resume")
+    run(loop, *tiny, "--max_iters=13", "--out_dir=whole")
+    assert same_weights("out/run", "whole")
+
+
+@pytest.mark.slow
+def test_the_script_that_ran_is_what_is_hashed(tiny):
+    Path("my_train.py").write_text(changed("train.py", *SCHEDULE), encoding="utf-8")
+    python("my_train.py", *tiny, "--out_dir=mine", cwd=".", env={"PYTHONPATH": str(ROOT)})
+    run(train, *tiny, "--out_dir=theirs")
+    mine, theirs = (load_json(Path(name, "result.json")) for name in ("mine", "theirs"))
+    assert mine["code"].keys() ^ theirs["code"].keys() == {"my_train.py", "train.py"}
+    assert mine["identity"] != theirs["identity"]
+    for_data = {"prepare.py", "nanopoly/recipes.py", "nanopoly/texts.py"}
+    assert "nanopoly/optimizers.py" in mine["code"] and not for_data & mine["code"].keys()
 
 
 def test_a_break_before_any_update_scores_the_starting_weights(tiny):

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import model_pyramid
-from nanopoly.configurator import model_file
+from nanopoly.models import model_file
 
 WIDTH = 28  # a hexagon of radius 1, with 4 channels
 OPTIONS = {
@@ -361,3 +361,26 @@ def test_match_scale_follows_the_hosts_precision_and_ignores_its_dropout(file):
     layer, x = file.match_scale(file.FFNS["mlp"](64), host, 64), torch.randn(500, 64).double()
     assert host.training
     assert size(layer(x)) / size(host.eval()(x)) == pytest.approx(1, abs=0.1)
+
+
+@pytest.mark.parametrize(
+    "model, kind", [("triplu", "triplu"), ("shapes", "cube"), ("pyramid", "square")]
+)
+def test_match_scale_where_a_layer_starts_at_zero(model, kind):
+    file, x = model_file(model), torch.randn(50, 16)
+    silent, usual = nn.Linear(16, 16, bias=False), nn.Linear(16, 16)
+    nn.init.zeros_(silent.weight)
+    layer = file.match_scale(file.FFNS[kind](16), silent, 16)
+    assert not layer(x).any()
+    for host in (silent, usual):  # now the new layer is the one that starts at zero
+        with pytest.raises(ValueError, match="cannot match the scales"):
+            file.match_scale(layer, host, 16)
+
+    before = [p.clone() for p in layer.parameters()]
+    optimizer = torch.optim.Adam(layer.parameters(), 1e-2)
+    for _ in range(2):
+        (layer(x) - x).square().mean().backward()
+        optimizer.step()
+    assert all(
+        p.isfinite().all() and (p != old).any() for p, old in zip(layer.parameters(), before)
+    )

@@ -33,7 +33,13 @@ def test_imports_run_one_way():
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "first",
-    ["import model_pyramid", "from nanopoly import model_pyramid", "import sample, model_pyramid"],
+    [
+        "import model_pyramid",
+        "from nanopoly import model_pyramid",
+        "import sample, model_pyramid",
+        "import model_pyramid, nanopoly.model_pyramid",
+        "import nanopoly.model_pyramid, model_pyramid",
+    ],
 )
 def test_a_model_file_is_one_module_under_both_its_names(first):
     script = f"""{first}

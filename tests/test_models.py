@@ -11,7 +11,8 @@ from commands import ROOT, SMALL_PYRAMID, metrics_in, python, run
 from nanopoly import sample, train
 from nanopoly.build import build_model
 from nanopoly.checkpoint import load_checkpoint
-from nanopoly.configurator import Config, load_config, model_file, read_config_file
+from nanopoly.configurator import Config, load_config, read_config_file
+from nanopoly.models import model_file
 
 MODELS = ["triplu", "shapes", "pyramid"]
 KINDS = [(model, kind) for model in MODELS for kind in model_file(model).FFNS]

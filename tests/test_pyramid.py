@@ -13,8 +13,8 @@ from torch.utils.flop_counter import FlopCounterMode
 import model_shapes
 from model_pyramid import FFNS, GPT, GPTConfig
 from nanopoly import configurator
+from nanopoly.lab.plan import multiplications_per_token
 from nanopoly.roles import Role
-from study import multiplications_per_token
 
 TWO_OF_THREE = [(1.5, 1.5, 0), (0, 1.5, 1.5), (1.5, 0, 1.5)]
 OFFSETS = [(0, 0), (2, 1), (0, 1), (-1, 7)]
@@ -308,7 +308,7 @@ def test_inductor_matches_loops():
 def test_both_model_files_hold_one_fast_path():
     """So what tests/test_shapes.py shows of its copy holds here too."""
     sources = [inspect.getsource(sys.modules[file]) for file in ("model_shapes", "model_pyramid")]
-    theirs, ours = (re.split("- fast paths: the fused sweep|- checks", text)[1] for text in sources)
+    theirs, ours = (re.split("- The fast form of a sweep|- Reading and checking", text)[1] for text in sources)
     assert theirs == ours and "class _Fused" in ours
 
 
@@ -352,7 +352,7 @@ def test_a_gain_of_zero_equals_a_removed_layer():
     "settings, message",
     [
         (dict(ffn="cube"), "mlp, hex, triangle"),
-        (dict(ffn={"kind": "matrix", "tilts": [1]}), "side, offsets, rezero, not 'tilts'"),
+        (dict(ffn={"kind": "matrix", "tilts": [1]}), "side, offsets, rezero, rescale, not 'tilts'"),
         (dict(ffn={"kind": "matrix", "offsets": [1, 2]}), r"one or more \(x, y\)"),
         (dict(ffn={"kind": "matrix", "offsets": []}), r"one or more \(x, y\)"),
         (dict(ffn={"kind": "local", "offsets": [(0.5, 1)]}), r"one or more \(x, y\)"),

@@ -1,4 +1,4 @@
-"""How a layer is written decides nothing: it gets the host's treatment, or it is refused."""
+"""How a layer is written decides nothing: every valid layer trains, and twins train alike."""
 
 import re
 from pathlib import Path
@@ -12,11 +12,13 @@ from nanopoly import roles, study, train
 from nanopoly.build import aux_loss, build_model
 from nanopoly.causality import check_before_training
 from nanopoly.checkpoint import load_checkpoint, load_model
-from nanopoly.configurator import Config, load_config, parse_flags
+from nanopoly.configurator import Config
+from nanopoly.lab.plan import multiplications_per_token
 from nanopoly.scoring import score, token_losses
 
 FILE = guest_layers.__file__
-TWINS = guest_layers.TWINS.split()
+TWINS = guest_layers.ORDINARY_TWINS + guest_layers.SELF_INITIALISED_TWINS
+KAN_PARTS = "base_weight", "spline_weight", "spline_scaler"
 
 
 @pytest.fixture(autouse=True)
@@ -28,9 +30,11 @@ def spec(name, **options):
     return dict(kind=name if name == "swiglu" else f"{FILE}:{name}", **options)
 
 
-def built(name, model="triplu", host=None, **options):
+def built(name, model="triplu", host=None, ffn_init="auto", **options):
     settings = dict(n_layer=1, ffn=spec(name, **options)) | (host or {})
-    return build_model(Config(model=model, block_size=16, model_args=settings), 11)
+    return build_model(
+        Config(model=model, block_size=16, ffn_init=ffn_init, model_args=settings), 11
+    )
 
 
 def kinds(model):
@@ -48,8 +52,8 @@ def kinds(model):
 )
 @pytest.mark.parametrize("twin", TWINS)
 def test_every_spelling_of_swiglu_gets_its_loss(tiny, twin, host, hidden):
-    if twin == "NanoGPTStart" and "--model=shapes" in host:
-        pytest.skip("in this host N(0, 0.02²) is a start of the layer's own")
+    if twin in guest_layers.SELF_INITIALISED_TWINS:  # a study tries this for them
+        host = [*host, "--ffn_init=model"]
     for name in ("swiglu", twin):
         run(train, *tiny, *host, f"--ffn={spec(name, hidden=hidden)}", f"--out_dir={name}")
     ours, theirs = (metrics_in(folder)[-1]["val_loss"] for folder in ("swiglu", twin))
@@ -59,16 +63,16 @@ def test_every_spelling_of_swiglu_gets_its_loss(tiny, twin, host, hidden):
 
 @pytest.mark.parametrize("twin", TWINS)
 def test_every_spelling_is_rescaled_rounded_and_counted_alike(twin):
-    ours, theirs = (built(name, hidden=256, rescale=2) for name in ("swiglu", twin))
-    x = torch.randn(4, 16, 96)
+    ours, theirs = (built(n, hidden=256, rescale=2, ffn_init="model") for n in ("swiglu", twin))
+    x, block = torch.randn(4, 16, 96), theirs.blocks[0]
     expected = ours.blocks[0].ffn(x)
-    assert (theirs.blocks[0].ffn(x) - expected).norm() < 0.02 * expected.norm()
+    assert ((block.rescale or 1) * block.ffn(x) - expected).norm() < 0.02 * expected.norm()
     sizes = (
         sum(p.numel() for p in roles.parameters(m, *roles.MATRICES).values())
         for m in (ours, theirs)
     )
     assert len(set(sizes)) == 1
-    assert study.multiplications_per_token(theirs) == study.multiplications_per_token(ours) - 256
+    assert multiplications_per_token(theirs) == multiplications_per_token(ours) - 256
 
 
 @pytest.mark.parametrize("twin", ["Functional", "Apart", "Halves"])
@@ -91,31 +95,76 @@ def test_a_rescaled_few_bit_guest_loads_as_it_trained(tiny, twin):
     ],
 )
 def test_every_output_projection_is_zeroed_and_nothing_else(name, outputs):
-    model = built(name, host=dict(out_std=0))
+    model = built(name, host=dict(out_std=0), ffn_init="model")
     zeroed = [name for name, p in model.blocks[0].ffn.named_parameters() if not p.any()]
     assert [name for name in zeroed if "bias" not in name] == outputs
     assert [name for name, kind in kinds(model).items() if kind == "proj_out"] == outputs
 
 
 @pytest.mark.parametrize(
-    "name, options, remedy",
+    "name, options, unknown",
     [
-        ("TwoFactors", {}, "name each of them proj_out"),
-        ("EndsInANorm", {}, "name each of them proj_out"),
-        ("Residual", dict(hidden=48), "name each of them proj_out"),
-        ("IdleExpert", dict(hidden=48), "inside each expert"),
-        ("ByHand", dict(hidden=48), "make it an nn.Linear"),
-        ("Deep", dict(hidden=48), "what w3 of Deep is"),
-        ("Recomputed", dict(hidden=48), "name each of them proj_out"),
-        ("InSeries", {}, "name only the last"),
+        ("TwoFactors", {}, []),
+        ("EndsInANorm", {}, []),
+        ("Residual", dict(hidden=48), []),
+        ("InSeries", {}, []),
+        ("Deep", dict(hidden=48), ["w3"]),
+        ("Tucker", {}, ["core"]),
+        ("ProductKeys", {}, ["keys"]),
+        ("ChebyshevKAN", {}, []),  # its coefficients are a matrix that writes the output
+        ("KAN", {}, [f"{n}.{x}" for n in "01" for x in KAN_PARTS]),
     ],
 )
-def test_what_cannot_be_told_is_refused(tiny, name, options, remedy):
-    assert remedy in refusal(train, *tiny, f"--ffn={spec(name, **options)}")
-    assert not Path("out").exists()
+@pytest.mark.parametrize("rescale", [False, 1])
+def test_every_valid_layer_trains(tiny, capsys, name, options, unknown, rescale):
+    ffn = spec(name, rescale=rescale, **options)
+    run(train, *tiny, f"--ffn={ffn}", "--optimizer=muon", "--out_std=0", "--weight_decay=0")
+    assert re.findall(r"ffn\.(\S+) +unknown +AdamW .* its own", capsys.readouterr().out) == [
+        re.sub(r"\d+(?=\.\w+\.)", "*", name) for name in sorted(unknown)
+    ]
+    saved = load_checkpoint("out/run/ckpt.pt")
+    for key, before in build_model(Config(**saved["config"]), 20).named_parameters():
+        is_idle = name == "TwoFactors" and "mix" in key
+        assert is_idle or (saved["model"][key] - before).abs().max() > 1e-3, key
+    load_model(saved, ffn_file=[FILE])
 
 
-def test_a_part_may_leave_its_start_to_reset_parameters_and_keep_its_loss_in_a_buffer():
+def test_an_expert_that_gets_no_tokens_has_no_role():
+    found = kinds(built("IdleExpert", hidden=48))
+    assert (found["down.weight"], found["rare.down.weight"]) == ("proj_out", "unknown")
+
+
+def test_a_router_is_a_matrix_by_itself():
+    found = kinds(built("Experts"))
+    assert (found["router.weight"], found["experts.2.up.weight"]) == ("matrix", "proj_in")
+
+
+@pytest.mark.parametrize(
+    "ffn, cause",
+    [
+        (spec("FromAConfig"), "a layer is given n_embd"),
+        (spec("WithItsLoss"), "goes in self.aux_loss"),
+        (spec("Scaled", start=None), "ffn.1.weight was never initialised"),
+    ],
+)
+def test_a_pasted_layer_that_does_not_fit_is_refused_in_a_line(tiny, ffn, cause):
+    assert cause in refusal(train, *tiny, f"--ffn={ffn}", "--out_std=0")
+
+
+@pytest.mark.parametrize("name", ["NoisyExperts", "Counting"])
+def test_noise_and_counters_are_not_taken_for_reading_ahead(tiny, name):
+    for interval in (1, 6):
+        run(
+            train,
+            *tiny,
+            f"--ffn={spec(name)}",
+            f"--eval_interval={interval}",
+            f"--out_dir={interval}",
+        )
+    assert same_weights("1", "6")
+
+
+def test_a_part_may_keep_its_loss_in_a_buffer():
     model = built("Scaled", start=2)
     model(torch.tensor([[1, 2]]))
     assert aux_loss(model) == 2 * 96 and aux_loss(model).requires_grad
@@ -130,21 +179,32 @@ def test_a_gain_of_zero_and_a_hosts_proj_out_of_zeros_do_not_kill_a_layer(ffn):
     assert (block.ffn[1].weight if block.gain is None else block.gain).grad.any()
 
 
-def test_a_study_says_which_arms_start_their_own_way(tiny):
-    Path("own.py").write_text(
-        "import model_triplu, torch\n"
-        "def make(n):\n"
-        "    layer = model_triplu.Product(n)\n"
-        "    torch.nn.init.eye_(layer.proj_in.weight)\n"
-        "    return layer"
-    )
-    for ffn, is_own in [
-        ("own.py:make", True),
-        (spec("Functional", hidden=48), False),
-        ("mlp", False),
-    ]:
-        config = load_config(overrides=parse_flags(tiny, "")[1] | dict(ffn=ffn))
-        assert study._describe(config)[2]["own_start"] == is_own
+@pytest.mark.slow
+def test_no_spelling_of_swiglu_loses_by_its_initialisation(tiny, launched, capsys):
+    arms = {name: dict(ffn=spec(name, hidden=48)) for name in ("swiglu", "Apart", "Functional")}
+    arms["pinned"] = arms["Functional"] | dict(ffn_init="own")
+    Path("twins.py").write_text(f"seeds = [0, 1]\narms = {arms}")
+    run(study, "twins.py", *tiny, "--optimizer=muon", "--out_std=0")
+    trials = [(c["seed"], c["ffn_init"]) for c in launched if "ffn_init=" in c["out_dir"]]
+    assert trials == [("2", "own"), ("2", "model")]
+    table = capsys.readouterr().out
+    assert re.search(r"\| Functional .* [+-]0\.0000 ± 0\.0000 ", table)
+    assert "Functional is judged with the model's initialisation" in table
+    assert "pinned is judged with its own" in table and "Apart is judged" not in table
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("optimizer", ["muon", "adamw"])
+def test_a_layer_that_muon_cannot_train_gets_a_difference_and_no_verdict(
+    tiny, launched, capsys, optimizer
+):
+    arms = dict(swiglu=dict(ffn="swiglu"), tucker=dict(ffn=spec("Tucker")))
+    Path("tucker.py").write_text(f"seeds = [1, 2]\narms = {arms}")
+    run(study, "tucker.py", *tiny, f"--optimizer={optimizer}")
+    table = capsys.readouterr().out
+    assert re.search(r"\| tucker .* [+-]0\.\d{4} ± ", table)
+    assert "In tucker, the role of ffn.core could not be read" in table
+    assert ("no verdict" in table) == ("--optimizer=adamw" in table) == (optimizer == "muon")
 
 
 def test_a_classs_name_decides_nothing():
@@ -171,11 +231,11 @@ def test_a_copied_shape_inside_a_wrapper_keeps_its_roles(kind):
 def test_a_run_prints_how_a_guest_is_treated(tiny, capsys):
     run(train, *tiny, "--optimizer=muon", f"--ffn={spec('ChannelMix')}", "--n_layer=2")
     assert re.sub(" +", " ", capsys.readouterr().out).splitlines()[-8:-3] == [
-        " ffn.key.weight proj_in Muon decay 0.1 start: the host's",
-        " ffn.mix_k gain AdamW decay 0 start: its own",
-        " ffn.mix_r gain AdamW decay 0 start: its own",
-        " ffn.receptance.weight matrix Muon decay 0.1 start: the host's",
-        " ffn.value.weight proj_out Muon decay 0.1 start: the host's",
+        " ffn.key.weight proj_in Muon decay 0.1 initialisation: the model's",
+        " ffn.mix_k gain AdamW decay 0 initialisation: its own",
+        " ffn.mix_r gain AdamW decay 0 initialisation: its own",
+        " ffn.receptance.weight matrix Muon decay 0.1 initialisation: the model's",
+        " ffn.value.weight proj_out Muon decay 0.1 initialisation: the model's",
     ]
 
 
@@ -232,12 +292,12 @@ def test_scoring_leaves_each_part_in_its_mode():
     assert model.training and model.blocks[0].ffn.training and not model.blocks[0].attn.training
 
 
-def test_a_checkpoint_without_roles_opens_though_its_layer_is_now_refused(
+def test_a_checkpoint_without_roles_opens_and_resumes_with_those_that_it_had(
     tiny, monkeypatch, capsys
 ):
     flags = [*tiny, f"--ffn={spec('Residual', hidden=48)}", "--optimizer=muon"]
     with monkeypatch.context() as patch:
-        patch.setattr("nanopoly.build.find_roles", roles.declared_roles)
+        patch.setattr("nanopoly.build.find_roles", lambda model, _: roles.declared_roles(model))
         run(train, *flags, "--max_iters=9", "--out_dir=whole")
         run(train, *flags)
     saved = torch.load("out/run/ckpt.pt")

@@ -240,7 +240,10 @@ def test_a_users_layer_needs_one_line(monkeypatch):
     [
         (dict(ffn="pentagon"), "mlp, swiglu, bilinear, triangle"),
         (dict(ffn={"side": 3}), "kind"),
-        (dict(ffn={"kind": "cube", "layout": "wrap"}), "side, heads, rezero, not 'layout'"),
+        (
+            dict(ffn={"kind": "cube", "layout": "wrap"}),
+            "side, heads, rezero, rescale, not 'layout'",
+        ),
         (dict(ffn={"kind": "triangle", "layout": "window"}), "open, wrap"),
         (dict(ffn={"kind": "triangle", "sweeps": 2}), "1, 3"),
         (dict(ffn={"kind": "cube", "heads": 0}), "heads must be"),

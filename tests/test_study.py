@@ -20,6 +20,7 @@ from nanopoly import prepare, study, train
 from nanopoly.build import build_model
 from nanopoly.configurator import load_config
 from nanopoly.files import load_json, save_json
+from nanopoly.lab.plan import multiplications_per_token
 from nanopoly.lab.plots import plot_study
 from nanopoly.lab.report import best_arms, format_study, verdict
 from nanopoly.lab.tables import format_table
@@ -102,7 +103,7 @@ def test_pairing_sees_a_gap_far_smaller_than_the_seeds_spread():
 def test_the_table_names_an_arm_with_a_start_of_its_own():
     stored = made_up({("base", 1): [2.0], ("new", 1): [1.0]})
     stored["runs"][1]["own_start"] = True
-    assert "not the host's: new." in format_study(stored)
+    assert "new is judged with its own initialisation." in format_study(stored)
 
 
 def test_a_gap_of_rounding_errors_is_no_verdict():
@@ -117,7 +118,7 @@ def test_one_seed_gets_no_verdict_and_shared_runs_no_times():
     assert costs[2] == costs[3] == costs[5] == "shared"
 
 
-def test_each_arm_is_compared_at_its_own_best_rate():
+def test_a_stored_sweep_of_learning_rates_keeps_every_run():
     sweep = made_up(
         {
             ("base", 1): [2.0, 2.0],
@@ -128,10 +129,15 @@ def test_each_arm_is_compared_at_its_own_best_rate():
             ("new", 3): [0.1, None],
         }
     )
-    base, new = best_arms(sweep)
-    assert (base.learning_rate, new.learning_rate, verdict(new, base, "nats")) == (2, 1, "worse")
-    expected = ["1.2000", "1.4000", "diverged in 1 of 2 seeds", "1, an end of the range"]
-    assert rows_of(format_study(sweep), "new")[2] == expected
+    arms = best_arms(sweep)
+    names = ["base at 2", "base at 3", "base at 1", "new at 1", "new at 2", "new at 3"]
+    assert [arm.name for arm in arms] == names and verdict(arms[3], arms[0], "nats") == "worse"
+    assert rows_of(format_study(sweep), "new at 3")[0][-1] == "diverged in 1 of 2 seeds"
+
+
+def test_arms_with_the_very_same_losses_are_called_identical():
+    text = format_study(made_up({("base", 1): [2.0, 3.0], ("twin", 1): [2.0, 3.0]}))
+    assert rows_of(text, "twin")[0][-1] == "identical to the baseline" and "settle" not in text
 
 
 def drawn(study, folder):
@@ -179,7 +185,7 @@ def test_the_figure_shortens_a_long_name_and_says_when_it_lacks_a_font(tmp_path)
 @pytest.mark.parametrize("arm, count", [("transformer", 2.31e6), ("matrix_late", 1.77e6)])
 def test_multiplications_are_counted_as_the_page_counts_them(arm, count):
     model = build_model(load_config("config/pyramid.py", arm), vocab_size=105)
-    assert study.multiplications_per_token(model) == pytest.approx(count, rel=0.01)
+    assert multiplications_per_token(model) == pytest.approx(count, rel=0.01)
 
 
 # ---- Running ----
@@ -223,13 +229,9 @@ def test_a_study_runs_everything_once_and_never_reuses_a_different_run(
     assert float(rows_of((out_dir / "study.md").read_text(encoding="utf-8"), "mlp")[1][2]) > 0
 
 
-@pytest.mark.slow
-def test_a_sweep_takes_one_line(config, tiny, tmp_path, launched):
+def test_learning_rates_is_refused_with_its_replacement(config, tiny, tmp_path, launched):
     config.write_text(config.read_text() + "\nlearning_rates = [1e-5, 1e-2]")
-    no_rate = [flag for flag in tiny if "learning_rate" not in flag]
-    run(study, config, *no_rate, "--arms=mlp", f"--out_dir={tmp_path}")
-    assert len(launched) == 4
-    assert best_arms(load_json(tmp_path / "study.json"))[0].learning_rate == 1e-2
+    assert "tune = {'learning_rate': [" in refusal(study, config, *tiny, f"--out_dir={tmp_path}")
 
 
 @pytest.mark.parametrize(
@@ -239,7 +241,7 @@ def test_a_sweep_takes_one_line(config, tiny, tmp_path, launched):
         ("--seeds=1,x", "seeds must be int"),
         ("--n_layer=2", "n_layer is 2"),
         ("--jobs=0", "above 0"),
-        ("--learning_rates=0,1", "above 0"),
+        ("--tune={'learning_rate': [0, 1]}", "above 0"),
         ("--max_itres=3", "max_iters"),
     ],
 )
@@ -347,7 +349,7 @@ def test_tuning_has_a_seed_of_its_own_and_widens_the_rates(tiny, tmp_path, launc
     assert all(json.loads(c["ffn"])["rescale"] == best for c in launched[8:])
     assert [run["seed"] for run in stored["runs"]] == [1, 2]
     assert rows_of(capsys.readouterr().out, "a")[2][-1] == "0.0032, an end of the range"
-    assert "cannot also judge" in refusal(study, *flags, "--seeds=0,1")
+    assert "cannot also judge" in refusal(study, *flags, "--seeds=0,1", "--tuning_seed=0")
     assert "did you mean" in refusal(study, *flags, "--tune={'beta1': [0.5], 'betta2': [0.5]}")
     assert len(launched) == 10
 
@@ -480,13 +482,79 @@ def test_a_table_keeps_every_finished_arm_or_is_set_aside(tiny, tmp_path, launch
 
 
 def test_an_edit_in_the_middle_of_a_study_stops_it(tiny, tmp_path, launched, monkeypatch):
-    layer, real = tmp_path / "layer.py", study.run_all
+    layer, real = tmp_path / "layer.py", study.Runner.run
     layer.write_text("from model_triplu import Product")
     (tmp_path / "q.py").write_text(f"ffn = {f'{layer}:Product'!r}\ntune = dict(beta2=[0.9])")
     monkeypatch.setattr(
-        study,
-        "run_all",
+        study.Runner,
+        "run",
         lambda *a: (real(*a), layer.write_text("from model_triplu import Power as Product")),
     )
     message = refusal(study, tmp_path / "q.py", *tiny, f"--out_dir={tmp_path / 'out'}")
     assert "layer.py changed while" in message and len(launched) == 1
+
+
+@pytest.mark.slow
+def test_tuning_compares_tokenizers_in_a_unit_that_they_share(tiny, tmp_path, launched):
+    words = np.random.default_rng(0).integers(0, 10**6, 300).astype(str)
+    text = " ".join(np.random.default_rng(1).choice(words, 3000))
+    (tmp_path / "text.txt").write_text(text)
+    (tmp_path / "q.py").write_text("seeds = [1]\ntune = dict(tokenizer=['char', 'bpe'])")
+    flags = f"--dataset={tmp_path / 'text.txt'}", f"--out_dir={tmp_path / 'out'}"
+    run(study, tmp_path / "q.py", *tiny, *flags)
+    stored = load_json(tmp_path / "out/study.json")
+    assert stored["unit"] == "bpb"
+    for tokenizer, loss in stored["tuning"]["tokenizer"]["q"]:
+        assert loss == metrics_in(tmp_path / f"out/q-tokenizer={tokenizer}-seed0")[-1]["val_bpb"]
+
+
+@pytest.mark.slow
+def test_a_study_says_how_far_it_has_come(tiny, tmp_path, launched, capsys):
+    (tmp_path / "q.py").write_text("seeds = [1, 2]\ntune = dict(beta2=[0.9, 0.99])")
+    run(study, tmp_path / "q.py", *tiny, "--solo", f"--out_dir={tmp_path / 'out'}")
+    lines = [line for line in capsys.readouterr().err.splitlines() if "runs are done" in line]
+    assert lines[0] == "0 of 4 runs are done, and 4 are left"
+    assert lines[1] == "1 of 4 runs are done, and 3 are left, which will take about 1 min"
+    assert lines[-1] == "4 of 4 runs are done, and 0 are left"
+
+
+SCALED = """
+"A docstring."
+import importlib, pathlib, model_triplu
+HERE = pathlib.Path(__file__).parent
+def make(n):
+    alpha = float((HERE / "alpha.txt").read_text())
+    return model_triplu.Product(n, alpha=alpha, degree=importlib.import_module("by_name").DEGREE)
+"""
+
+
+@pytest.mark.slow
+def test_only_a_real_change_retrains_and_undoing_it_brings_the_runs_back(
+    tiny, tmp_path, launched, monkeypatch
+):
+    def trains(file, text):
+        """Whether the study trains anything once the file holds this text."""
+        (tmp_path / file).write_text(text)
+        launched.clear()
+        monkeypatch.delitem(sys.modules, "by_name", raising=False)
+        run(study, tmp_path / "q.py", *tiny, f"--out_dir={tmp_path / 'out'}")
+        return bool(launched)
+
+    def forget_the_module(*args):  # a real study's runs are new processes
+        monkeypatch.delitem(sys.modules, "by_name", raising=False)
+        return real(*args)
+
+    real = train.starting_point
+    monkeypatch.setattr(train, "starting_point", forget_the_module)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    files = {"layer.py": SCALED, "alpha.txt": "1", "by_name.py": "DEGREE = 2"}
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    monkeypatch.syspath_prepend(tmp_path)
+    assert trains("q.py", f"seeds = [1]\nffn = {str(tmp_path / 'layer.py:make')!r}")
+    table = (tmp_path / "out/study.md").read_bytes()
+    assert not trains("layer.py", SCALED.replace("A docstring", "Another docstring"))
+    edits = {"layer.py": SCALED.replace("=alpha", "=2 * alpha"), "alpha.txt": "3"}
+    for name, text in (edits | {"by_name.py": "DEGREE = 3"}).items():
+        assert trains(name, text) and (tmp_path / "out/study.md").read_bytes() != table
+        assert not trains(name, files[name]) and (tmp_path / "out/study.md").read_bytes() == table

@@ -1,3 +1,4 @@
+import gc
 import json
 import math
 import os
@@ -6,6 +7,7 @@ import re
 import shutil
 import signal
 import sys
+import weakref
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -99,6 +101,9 @@ def test_a_users_own_starting_values_are_kept(monkeypatch):
             super().__init__()
             self.proj_in, self.proj_out = (torch.nn.Linear(n_embd, n_embd) for _ in range(2))
             torch.nn.init.eye_(self.proj_out.weight)
+
+        def forward(self, x):
+            return self.proj_out(self.proj_in(x))
 
     monkeypatch.setitem(model_triplu.FFNS, "mine", Mine)
     a, b = (
@@ -296,7 +301,7 @@ train.main(sys.argv[2:])
 def test_log_interval_prints_without_a_terminal(tiny, tmp_path, capsys):
     flags = "--log_interval=1", "--warmup_iters=1", "--eval_interval=1"
     run(train, *tiny, *flags, f"--out_dir={tmp_path}")
-    line = r"step +\d  loss (\S+)  rate (\S+)  gradient norm (\S+)  (\S+) tokens/s"
+    line = r"step +\d  loss (\S+)  learning rate (\S+)  gradient norm (\S+)  (\S+) tokens/s"
     rows = re.findall(line, capsys.readouterr().out.replace(",", ""))
     losses, rates, norms, speeds = np.array(rows, float).T
     lines = metrics_in(tmp_path)
@@ -617,8 +622,9 @@ def test_without_a_gpu_or_a_compiler(tiny, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.mps, "is_available", lambda: False)
     monkeypatch.setenv("CXX", "no-such-compiler")
+    monkeypatch.delenv("NANOPOLY_DEVICE")
     run(train, *tiny, "--device=auto", "--compile=true", f"--out_dir={tmp_path}")
-    assert "on cpu, float32, uncompiled (no C++ compiler was found)" in capsys.readouterr().out
+    assert "on cpu, float32, not compiled (no C++ compiler was found)" in capsys.readouterr().out
     assert "choose from cpu" in refusal(train, *tiny, "--device=cuda", f"--out_dir={tmp_path}")
 
 
@@ -631,31 +637,33 @@ def test_only_long_cpu_runs_compile_by_default():
     assert not compiles("quickstart.py", 250_000)
 
 
-@pytest.mark.parametrize(
-    "instructions, compiled, shape, expected",
-    [
-        ("avx512_bf16", True, dict(n_embd=64, n_head=2), torch.bfloat16),
-        ("avx512_bf16", True, dict(model="pyramid"), torch.bfloat16),
-        ("avx512_bf16", True, dict(n_embd=64, n_head=4), torch.float32),
-        ("avx512_bf16", False, dict(n_embd=64, n_head=2), torch.float32),
-        ("avx512_bf16 amx_tile", True, dict(n_embd=64, n_head=4), torch.bfloat16),
-        ("", True, dict(n_embd=64, n_head=2), torch.float32),
-    ],
-)
-def test_a_cpus_default_precision(instructions, compiled, shape, expected, monkeypatch):
+@pytest.mark.parametrize("steps", [10, 10**6])
+def test_a_cpu_trains_in_float32_however_long_the_run(steps, monkeypatch):
     for name in ("avx512_bf16", "amx_tile"):
-        monkeypatch.setattr(torch.cpu, f"_is_{name}_supported", lambda n=name: n in instructions)
-    monkeypatch.setattr(hardware, "why_not_compile", lambda *_: None if compiled else "as asked")
-    config = load_config(overrides=dict(shape, device="cpu"))
-    assert hardware.choose_machine(config, build_model(config, 20)).dtype == expected
+        monkeypatch.setattr(torch.cpu, f"_is_{name}_supported", lambda: True, raising=False)
+    config = load_config(overrides=dict(max_iters=steps, device="cpu"))
+    assert hardware.choose_machine(config, build_model(config, 20)).dtype == torch.float32
+
+
+def test_resuming_keeps_the_precision_unless_another_is_asked_for(tiny, tmp_path):
+    def precision(*flags):
+        run(train, *tiny, *flags, f"--out_dir={tmp_path}")
+        return json.loads((tmp_path / "result.json").read_text())["dtype"]
+
+    assert precision("--dtype=bfloat16") == "bfloat16"
+    assert precision("--init_from=resume", "--max_iters=7") == "bfloat16"
+    assert precision("--init_from=resume", "--max_iters=8") == "bfloat16"
+    assert precision("--init_from=resume", "--max_iters=9", "--dtype=float32") == "float32"
 
 
 def test_apple_and_windows_run_uncompiled(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.mps, "is_available", lambda: True)
+    assert hardware.choose_device().type == "cpu"  # as conftest.py's NANOPOLY_DEVICE asks
+    monkeypatch.delenv("NANOPOLY_DEVICE")
     device = hardware.choose_device()
     assert device.type == "mps" and "MPS" in hardware.why_not_compile(Config(), device, 10**9)
-    assert hardware.choose_dtype("auto", device, True, narrow=False) == torch.float32
+    assert hardware.choose_dtype("auto", device) == torch.float32
     monkeypatch.setattr(sys, "platform", "win32")
     assert "Windows" in hardware.why_not_compile(Config(), torch.device("cpu"), 10**9)
 
@@ -712,3 +720,84 @@ def test_train_compiled_then_sample_with_the_dataset_deleted(tiny, tmp_path, cap
     capsys.readouterr()
     run(sample, f"--out_dir={tmp_path}", "--max_new_tokens=20")
     assert len(capsys.readouterr().out) == 21
+
+
+# ---- What a run says, and what it leaves behind ----
+
+
+def test_a_run_that_overfits_says_so(tiny, text_file, tmp_path, capsys):
+    run(train, *tiny, "--max_iters=40", f"--out_dir={tmp_path / 'good'}")
+    assert "overfitted" not in capsys.readouterr().out
+    noise = np.random.default_rng(0).choice(list("abcdefgh"), 300)  # it can only be memorised
+    (tmp_path / "noise.txt").write_text("".join(noise))
+    flags = f"--dataset={tmp_path / 'noise.txt'}", "--max_iters=120", "--eval_interval=20"
+    run(train, *tiny, *flags, f"--out_dir={tmp_path / 'bad'}")
+    first, second = capsys.readouterr().out.splitlines()[-2:]
+    assert first.startswith("The model overfitted") and "--dropout" in second
+    assert f"best.pt holds the best step, {load_checkpoint(tmp_path / 'bad')['step']}." in second
+
+
+@pytest.mark.parametrize("fails", ["best.pt", "ckpt.pt", "metrics.jsonl", "result.json"])
+def test_a_full_disk_names_the_file_and_loses_nothing(tiny, tmp_path, monkeypatch, fails):
+    run(train, *tiny, f"--out_dir={tmp_path}")
+    result, real = (tmp_path / "result.json").read_bytes(), os.fsync
+
+    def fsync(descriptor):
+        if (tmp_path / f"{fails}.partial").exists():
+            raise OSError(28, "No space left on device")
+        real(descriptor)
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    monkeypatch.setattr("nanopoly.errors.is_refusal", lambda error: isinstance(error, OSError))
+    message = refusal(train, *tiny, f"--out_dir={tmp_path}", "--init_from=resume", "--max_iters=9")
+    assert "No space left" in message and fails in message
+    assert [path.read_bytes() for path in tmp_path.rglob("result.json")] == [result]
+    assert load_checkpoint(tmp_path / "ckpt.pt")["step"] >= 6 and load_checkpoint(tmp_path)
+    assert not list(tmp_path.glob("*.partial"))
+
+
+def test_the_model_and_its_data_are_freed_when_training_returns(tiny, tmp_path, monkeypatch):
+    run(train, *tiny, f"--out_dir={tmp_path}")  # torch's own first imports keep their callers alive
+    references, real = [], train.open_run
+
+    def open_run(start, data, model, *rest):
+        references.extend(map(weakref.ref, [data.splits["train"], model, model.head.weight]))
+        return real(start, data, model, *rest)
+
+    monkeypatch.setattr(train, "open_run", open_run)
+    gc.disable()  # a cycle of references would wait for the collector
+    try:
+        run(train, *tiny, "--optimizer=muon", f"--out_dir={tmp_path}")
+        assert [reference() is None for reference in references] == [True] * 3
+    finally:
+        gc.enable()
+
+
+@pytest.fixture
+def graphs_run(monkeypatch):
+    """Compile without building kernels, and count the calls of compiled code."""
+    calls, real = [], torch.compile
+
+    def backend(graph, inputs):
+        return lambda *args: (calls.append(graph), graph(*args))[1]
+
+    monkeypatch.setattr(hardware, "why_not_compile", lambda *_: None)
+    monkeypatch.setattr(torch, "compile", lambda f, **how: real(f, backend=backend, **how))
+    return calls
+
+
+@pytest.mark.slow
+def test_the_ninth_model_in_one_process_is_compiled_too(tiny, tmp_path, graphs_run):
+    for width in range(2, 22, 2):
+        graphs_run.clear()
+        run(train, *tiny, f"--n_embd={width}", "--eval_interval=1", f"--out_dir={tmp_path}")
+        assert len(graphs_run) == 6 and len(set(graphs_run)) == 1
+
+
+@pytest.mark.slow
+def test_a_layer_that_needs_compiling_at_every_step_is_reported(tiny, tmp_path, graphs_run, capsys):
+    ffn = dict(kind=f"{ROOT}/tests/guest_layers.py:Scheduled", hidden=8)
+    run(train, *tiny, f"--ffn={ffn}", "--max_iters=12", f"--out_dir={tmp_path}")
+    result = json.loads((tmp_path / "result.json").read_text())
+    assert len(graphs_run) == 8 and "not compiled (the model changes" in capsys.readouterr().out
+    assert not result["compiled"] and result["seconds"] < result["compile_seconds"]

@@ -12,6 +12,7 @@ from matplotlib.textpath import text_to_path
 from matplotlib.ticker import MaxNLocator
 
 from nanopoly import paired
+from nanopoly.files import write_atomically
 from nanopoly.lab.report import UNITS, Arm, Run, best_arms, loss_key, verdict
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart. Past these, the dashes change.
@@ -51,7 +52,8 @@ def plot_study(study: dict[str, Any], path: Path) -> None:
     gaps.set_yticks(range(len(arms)), labels, parse_math=False)
     gaps.set_ylim(len(arms) - 0.5, -0.5)
     gaps.tick_params(axis="y", length=0, pad=28)
-    figure.savefig(path, dpi=130)
+    with write_atomically(path) as file:
+        figure.savefig(file, dpi=130, format="png")
 
 
 def _label(number: int, name: str) -> str:

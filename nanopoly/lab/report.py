@@ -1,19 +1,21 @@
 """From a study's runs to its answer: each arm against the first, seed by seed.
 
 A study, as study.json holds it, is a dict of `name`, `unit`, `target_loss` and `runs`. A run is its
-result.json with `arm`, `seed`, `learning_rate`, its costs and its timing added.
+result.json, with its `arm`, `seed`, `learning_rate`, costs and timing added.
 """
 
 import math
+import re
 from dataclasses import dataclass, replace
 from statistics import mean
 from typing import Any
 
-from nanopoly import paired
+from nanopoly import formats, paired
 from nanopoly.lab.tables import escape, format_table, plus_minus
 
 Run = dict[str, Any]
 UNITS = {"nats": "nats per token", "bpc": "bits per character", "bpb": "bits per byte"}
+_ROUNDING = 5e-5  # adding numbers in another order can make a steady gap of this size
 
 
 def loss_key(unit: str, split: str = "val") -> str:
@@ -22,16 +24,10 @@ def loss_key(unit: str, split: str = "val") -> str:
 
 @dataclass
 class Arm:
-    """One arm at one learning rate: a run for each seed."""
-
     name: str
-    runs: list[Run]
+    runs: list[Run]  # one for each seed
     split: str = "val"  # the text that judges it
     comparisons: int = 1  # how many intervals must hold at once
-
-    @property
-    def learning_rate(self) -> float:
-        return self.runs[0]["learning_rate"]
 
     def best_losses(self, unit: str) -> dict[int, float]:
         """By seed, of the runs that finished."""
@@ -39,116 +35,99 @@ class Arm:
         return {run["seed"]: run["best"][loss_key(unit, self.split)] for run in finished}
 
     def differences(self, baseline: "Arm", unit: str) -> list[float]:
-        """Seed by seed. Empty if a run broke: survivors alone would flatter an unstable arm."""
-        ours, theirs = self.best_losses(unit), baseline.best_losses(unit)
-        whole = len(ours) == len(theirs) == len(self.runs)
-        return [ours[seed] - theirs[seed] for seed in ours] if whole else []
+        """Seed by seed. Empty if any run broke, since the rest would flatter an unstable arm."""
+        ours = self.best_losses(unit)
+        theirs = baseline.best_losses(unit)
+        is_whole = len(ours) == len(theirs) == len(self.runs)
+        return [ours[seed] - theirs[seed] for seed in ours] if is_whole else []
 
-
-def _arms_by_rate(study: dict[str, Any]) -> dict[str, list[Arm]]:
-    grouped: dict[str, dict[float, Arm]] = {}
-    rules = study.get("split", "val"), study.get("comparisons", 1)
-    for run in study["runs"]:
-        rates = grouped.setdefault(run["arm"], {})
-        rates.setdefault(run["learning_rate"], Arm(run["arm"], [], *rules)).runs.append(run)
-    return {name: list(rates.values()) for name, rates in grouped.items()}
+    @property
+    def unknown_roles(self) -> set[str]:
+        """The parameters whose role could not be read, without the number of their block."""
+        names = self.runs[0].get("unknown_roles", [])
+        return {re.sub(r"^blocks\.\d+\.", "", name) for name in names}
 
 
 def best_arms(study: dict[str, Any]) -> list[Arm]:
-    """Each arm at its own best rate: the most seeds finished, and then the lowest mean loss."""
+    """Each arm at its tuned settings, with the baseline first."""
+    split = study.get("split", "val")
+    comparisons = study.get("comparisons", 1)
+    by_arm = formats.runs_by_arm(study)
+    return [Arm(name, runs, split, comparisons) for name, runs in by_arm.items()]
 
-    def rank(arm: Arm) -> tuple[int, float]:
-        losses = replace(arm, split="val").best_losses(study["unit"]).values()
-        return -len(losses), mean(losses) if losses else math.inf
 
-    return [min(arms, key=rank) for arms in _arms_by_rate(study).values()]
+def best_value(pairs: list[list]) -> Any:
+    """From tuning's [value, loss] pairs. A run that diverged has no loss."""
+    value, _ = min(pairs, key=lambda pair: math.inf if pair[1] is None else pair[1])
+    return value
 
 
 def verdict(arm: Arm, baseline: Arm, unit: str) -> str:
     for one, whose in [(arm, ""), (baseline, "the baseline ")]:
-        if broken := [run["status"] for run in one.runs if run["status"] != "finished"]:
+        broken = [run["status"] for run in one.runs if run["status"] != "finished"]
+        if broken:
             return f"{whose}{broken[0]} in {len(broken)} of {len(one.runs)} seeds"
     if arm is baseline:
         return "baseline"
     if arm.runs[0]["identity"] == baseline.runs[0]["identity"]:
         return "same settings as the baseline"
-    gap, margin = paired.mean_and_margin(arm.differences(baseline, unit), arm.comparisons)
+    differences = arm.differences(baseline, unit)
+    if not any(differences):
+        return "identical to the baseline"
+    if _only_one_missed_muon(arm, baseline):
+        return "no verdict: partly without Muon"
+    gap, margin = paired.mean_and_margin(differences, arm.comparisons)
     if margin is None:
         return "one seed: noise unknown"
-    # The order of a sum can make a tiny, steady gap; so can a baseline from another machine.
-    margin = max(margin, 5e-5 + baseline.runs[0].get("drift", 0))
-    return "within noise" if abs(gap) <= margin else "better" if gap < 0 else "worse"
+    drift = baseline.runs[0].get("drift", 0)  # of a baseline that was trained on another machine
+    if abs(gap) <= max(margin, _ROUNDING + drift):
+        return "within noise"
+    return "better" if gap < 0 else "worse"
+
+
+def _only_one_missed_muon(arm: Arm, baseline: Arm) -> bool:
+    has_muon = "muon" in (arm.runs[0].get("optimizer"), baseline.runs[0].get("optimizer"))
+    return has_muon and arm.unknown_roles != baseline.unknown_roles
+
+
+# ---- study.md ----
 
 
 def format_study(study: dict[str, Any]) -> str:
-    arms, unit = best_arms(study), study["unit"]
+    arms = best_arms(study)
+    baseline = arms[0]
+    unit = study["unit"]
     losses = [loss for arm in arms for loss in replace(arm, split="val").best_losses(unit).values()]
     target = study["target_loss"] or max(losses, default=0)  # by default one that every run reaches
-    seeds = ", ".join(str(run["seed"]) for run in arms[0].runs)
-    whose = "best losses" if arms[0].split == "val" else "heldout losses"
-    widened = f", corrected for {arms[0].comparisons} comparisons" * (arms[0].comparisons > 1)
+
+    seeds = ", ".join(str(run["seed"]) for run in baseline.runs)
+    judged = "best losses" if baseline.split == "val" else "heldout losses"
+    interval = "a 95% interval"
+    if baseline.comparisons > 1:
+        interval += f", corrected for {baseline.comparisons} comparisons"
     parts = [
         f"# {escape(study['name'])}",
-        f"Validation loss in {UNITS[unit]}, seeds {seeds}. The difference is of the {whose}, "
-        f"from {escape(arms[0].name)} at the same seed, with a 95% interval{widened}; "
-        "below 0 is better.",
-        format_table([loss_row(arm, arms[0], unit) for arm in arms]),
-        *_unsettled(arms, unit),
+        f"Validation loss in {UNITS[unit]}, seeds {seeds}. The difference is of the {judged}, "
+        f"from {escape(baseline.name)} at the same seed, with {interval}; below 0 is better.",
+        format_table([loss_row(arm, baseline, unit) for arm in arms]),
+        *_remarks_on_losses(study, arms),
         f"Costs, as means over the seeds. The target loss is {target:.4f}.",
         format_table([_cost_row(arm, unit, target) for arm in arms]),
+        *_remarks_on_costs(study),
     ]
-    if any(not run["solo"] for arm in arms for run in arm.runs):
-        remedy = "For times, run with --solo and a new --out_dir."
-        parts.append(f"shared: the runs were side by side, so their times do not count. {remedy}")
-    if own := [escape(arm.name) for arm in arms if arm.runs[0].get("own_start")]:
-        parts.append(f"Judged with a start of their own, and not the host's: {', '.join(own)}.")
-    if len({run.get("compiled") for run in study["runs"] if run["step"]}) > 1:
-        parts.append("Only some runs were compiled. For times that compare, set --compile.")
-    if len({run.get("dtype") for run in study["runs"] if run["step"]}) > 1:
-        parts.append("Only some runs trained in bfloat16. For one precision, set --dtype.")
     for key, tried in study.get("tuning", {}).items():
         parts.append(f"Tuning {escape(key)}: best loss on seed {study['tuning_seed']} alone.")
         parts.append(format_table(_tuning_rows(tried)))
-    if len(study["runs"]) > sum(len(arm.runs) for arm in arms):  # there was a sweep
-        rows = [_rate_row(_arms_by_rate(study)[arm.name], arm, unit) for arm in arms]
-        parts += ["Mean best loss by rate. Above, each arm is at its own best.", format_table(rows)]
     return "\n\n".join(parts) + "\n"
 
 
-def _unsettled(arms: list[Arm], unit: str) -> list[str]:
-    needs = []
-    for arm in arms:
-        if verdict(arm, arms[0], unit) == "within noise":
-            n = paired.seeds_needed(arm.differences(arms[0], unit), arm.comparisons)
-            needs.append(f"{escape(arm.name)} {f'about {n}' if n <= 1000 else 'over 1,000'}")
-    return [f"Seeds that would settle a gap of that size: {'; '.join(needs)}."] if needs else []
-
-
-def _tuning_rows(tried: dict[str, list[list]]) -> list[dict[str, str]]:
-    """From {arm: its (value, loss) pairs}. A run that diverged has no loss."""
-    values = list(dict.fromkeys(str(value) for pairs in tried.values() for value, _ in pairs))
-    if is_numeric := all(type(v) in (int, float) for pairs in tried.values() for v, _ in pairs):
-        values.sort(key=float)
-    rows = []
-    for arm, pairs in tried.items():
-        cells = {str(v): "diverged" if loss is None else f"{loss:.4f}" for v, loss in pairs}
-        best, own = str(best_value(pairs)), [value for value in values if value in cells]
-        at_an_end = is_numeric and best in (own[0], own[-1])
-        row = {"arm": arm} | {value: cells.get(value, "-") for value in values}
-        rows.append(row | {"chosen": best + ", an end of the range" * at_an_end})
-    return rows
-
-
-def best_value(pairs: list[list]) -> Any:
-    return min(pairs, key=lambda pair: math.inf if pair[1] is None else pair[1])[0]
-
-
 def loss_row(arm: Arm, baseline: Arm, unit: str) -> dict[str, str]:
-    key, heldout_key = loss_key(unit), loss_key(unit, "heldout")
+    key = loss_key(unit)
     best = [f"{run['best'][key]:.4f}" if run["best"] else "-" for run in arm.runs]
-    heldout = [run["best"].get(heldout_key) for run in arm.runs]
+    heldout = [run["best"].get(loss_key(unit, "heldout")) for run in arm.runs]
     gaps = [] if arm is baseline else arm.differences(baseline, unit)
-    ours, theirs = arm.best_losses(unit), baseline.best_losses(unit)
+    ours = arm.best_losses(unit)
+    theirs = baseline.best_losses(unit)
     wins = sum(ours[seed] < theirs.get(seed, math.inf) for seed in ours)
     return {
         "arm": arm.name,
@@ -167,37 +146,96 @@ def _ending(run: Run, key: str) -> str:
     return f"diverged@{run['step']}" if run["status"] == "diverged" else run["status"]
 
 
-def _cost_row(arm: Arm, unit: str, target: float) -> dict[str, str]:
-    def timed(values: list[tuple[Run, float]], digits: int) -> str:
-        alone = [value for run, value in values if run["solo"]]
-        return f"{mean(alone):.{digits}f}" if alone else "shared" if values else "-"
+def _remarks_on_losses(study: dict[str, Any], arms: list[Arm]) -> list[str]:
+    remarks = []
+    needs = []
+    for arm in arms:
+        if verdict(arm, arms[0], study["unit"]) == "within noise":
+            n = paired.seeds_needed(arm.differences(arms[0], study["unit"]), arm.comparisons)
+            needs.append(escape(arm.name) + (f" about {n}" if n <= 1000 else " over 1,000"))
+    if needs:
+        remarks.append(f"Seeds that would settle a gap of that size: {'; '.join(needs)}.")
 
-    first, ran = arm.runs[0], [run for run in arm.runs if run["step"]]
-    hits = []  # each run that reached the target, and the first line of its history that did
-    for run in arm.runs:
-        hits += [(run, line) for line in run["history"] if line[loss_key(unit)] <= target][:1]
-    # A killed study leaves no time: None, or 0.0 in older files.
-    process = [(run, run["process_seconds"]) for run in ran]
-    lost = any(run["solo"] and not seconds for run, seconds in process)
-    missed = f"reached in {len(hits)} of {len(arm.runs)}" if len(hits) < len(arm.runs) else ""
-    tokens = [line["step"] * run["tokens_per_step"] for run, line in hits]
-    return {
+    offered_both = study.get("tuning", {}).get("ffn_init", {})
+    for arm in arms:
+        name = escape(arm.name)
+        if arm.runs[0].get("own_start"):
+            remarks.append(f"{name} is judged with its own initialisation.")
+        elif arm.name in offered_both:
+            remarks.append(f"{name} is judged with the model's initialisation, which beat its own.")
+        if arm.unknown_roles:
+            names = escape(", ".join(sorted(arm.unknown_roles)))
+            remarks.append(
+                f"In {name}, the role of {names} could not be read. "
+                "Such a parameter keeps its own initialisation, and is trained by AdamW."
+            )
+    if any(_only_one_missed_muon(arm, arms[0]) for arm in arms):
+        remarks.append(
+            "Muon trained the other matrices, so a difference may come from the optimizer and not "
+            "from the layer. For a verdict, run the study with --optimizer=adamw."
+        )
+    return remarks
+
+
+def _remarks_on_costs(study: dict[str, Any]) -> list[str]:
+    remarks = []
+    ran = [run for run in study["runs"] if run["step"]]
+    if not all(run["solo"] for run in study["runs"]):
+        remedy = "For times, run with --solo and a new --out_dir."
+        remarks.append(f"shared: the runs were side by side, so their times do not count. {remedy}")
+    if len({run.get("compiled") for run in ran}) > 1:
+        remarks.append("Only some runs were compiled. For times that compare, set --compile.")
+    if len({run.get("dtype") for run in ran}) > 1:
+        remarks.append("Only some runs trained in bfloat16. For one precision, set --dtype.")
+    return remarks
+
+
+def _cost_row(arm: Arm, unit: str, target: float) -> dict[str, str]:
+    ran = [run for run in arm.runs if run["step"]]
+    step_times = [(run, 1000 * run["seconds"] / run["step"]) for run in ran]
+    process_times = [(run, run["process_seconds"]) for run in ran]
+    is_time_lost = any(run["solo"] and not run["process_seconds"] for run in ran)  # by a kill -9
+    row = {
         "arm": arm.name,
-        "parameters": f"{first['parameters']:,}",
-        "multiplications/token": f"{first['multiplications']:,}",
-        "ms/step": timed([(run, 1000 * run["seconds"] / run["step"]) for run in ran], 1),
-        "process s": "unknown" if lost else timed(process, 1),
-        "tokens to target": missed or f"{mean(tokens):,.0f}",
-        "s to target": "-" if missed else timed([(run, line["seconds"]) for run, line in hits], 1),
+        "parameters": f"{arm.runs[0]['parameters']:,}",
+        "multiplications/token": f"{arm.runs[0]['multiplications']:,}",
+        "ms/step": _mean_time(step_times),
+        "process s": "unknown" if is_time_lost else _mean_time(process_times),
     }
 
+    hits = []  # each run that reached the target, with the first evaluation that did
+    for run in arm.runs:
+        lines = [line for line in run["history"] if line[loss_key(unit)] <= target]
+        if lines:
+            hits.append((run, lines[0]))
+    if len(hits) < len(arm.runs):
+        reached = f"reached in {len(hits)} of {len(arm.runs)}"
+        return row | {"tokens to target": reached, "s to target": "-"}
+    tokens = mean(line["step"] * run["tokens_per_step"] for run, line in hits)
+    seconds = _mean_time([(run, line["seconds"]) for run, line in hits])
+    return row | {"tokens to target": f"{tokens:,.0f}", "s to target": seconds}
 
-def _rate_row(rates: list[Arm], best: Arm, unit: str) -> dict[str, str]:
-    row = {"arm": best.name}
-    for arm in rates:
-        losses = list(arm.best_losses(unit).values())
-        whole = len(losses) == len(arm.runs)
-        row[f"{arm.learning_rate:g}"] = f"{mean(losses):.4f}" if whole else verdict(arm, arm, unit)
-    tried = [arm.learning_rate for arm in rates]
-    warning = ", an end of the range" if best.learning_rate in (min(tried), max(tried)) else ""
-    return row | {"best rate": f"{best.learning_rate:g}{warning}"}
+
+def _mean_time(times: list[tuple[Run, float]]) -> str:
+    """Only the runs that had the machine to themselves count."""
+    if not times:
+        return "-"
+    alone = [time for run, time in times if run["solo"]]
+    return f"{mean(alone):.1f}" if alone else "shared"
+
+
+def _tuning_rows(tried: dict[str, list[list]]) -> list[dict[str, str]]:
+    """From each arm's [value, loss] pairs."""
+    values = [value for pairs in tried.values() for value, _ in pairs]
+    is_numeric = all(type(value) in (int, float) for value in values)
+    columns = list(dict.fromkeys(map(str, sorted(values) if is_numeric else values)))
+    rows = []
+    for arm, pairs in tried.items():
+        cells = {str(v): "diverged" if loss is None else f"{loss:.4f}" for v, loss in pairs}
+        own_columns = [column for column in columns if column in cells]
+        chosen = str(best_value(pairs))
+        if is_numeric and chosen in (own_columns[0], own_columns[-1]):
+            chosen += ", an end of the range"
+        row = {column: cells.get(column, "-") for column in columns}
+        rows.append({"arm": arm} | row | {"chosen": chosen})
+    return rows

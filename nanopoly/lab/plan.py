@@ -1,0 +1,261 @@
+"""What a study runs: its arms, their tuning, and the runs that judge them."""
+
+import sys
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import torch
+from torch import nn
+
+from nanopoly import guests
+from nanopoly.build import build_model
+from nanopoly.causality import check_before_training
+from nanopoly.configurator import Config, load_config
+from nanopoly.dataset import Dataset
+from nanopoly.hardware import choose_device
+from nanopoly.lab.jobs import SCRIPT, Job, require_no_crash
+from nanopoly.lab.report import best_value, loss_key
+from nanopoly.roles import MATRICES, is_linear, parameters
+from nanopoly.scoring import capped
+from nanopoly.start import Start, starting_point
+
+_MOST_WIDENINGS = 4  # of a list of learning rates whose best is at an end
+
+RunJobs = Callable[[list[Job], int], None]  # takes the jobs, and how many more will follow them
+Trials = dict[str, list[list]]  # for each arm, its [value, loss] pairs
+
+
+@dataclass
+class Rules:
+    seeds: list[int]
+    tune: dict[str, list]
+    tuning_seed: int
+    unit: str
+    split: str
+    corrected: bool
+    target_loss: float | None
+
+
+@dataclass
+class _Description:
+    """What is known of a run before it starts. The seed and the learning rate do not change it."""
+
+    start: Start
+    data: Dataset
+    facts: dict[str, Any]
+
+
+class Plan:
+    """Makes a study's jobs. Every arm is built here, so that mistakes show before training."""
+
+    def __init__(
+        self, configs: dict[str, Config], out_dir: Path, rules: Rules, dataset_for: Callable
+    ) -> None:
+        self.configs = configs  # by arm; tuning changes them
+        self.out_dir = out_dir
+        self.rules = replace(rules)
+        self.dataset_for = dataset_for
+        self.descriptions: dict[str, _Description] = {}
+        self.trials: dict[tuple[str, str], Job] = {}
+        self.code: dict[str, str] = {}
+
+        self._protect_sources()
+        self.facts = {arm: self.job(arm, config, seed=0).facts for arm, config in configs.items()}
+        for key, values in rules.tune.items():
+            for arm, config in configs.items():
+                for value in values:
+                    self.job(arm, with_setting(config, key, value), rules.tuning_seed)
+        self._require_one_measure()
+        self._name_twins()
+
+    def complete(self, run: RunJobs) -> tuple[dict[str, Trials], list[Job]]:
+        """Tune, and then run the jobs that judge. Returns each key's trials, and those jobs."""
+        stages = [(key, values, list(self.configs)) for key, values in self.rules.tune.items()]
+        # An arm must not lose just because its own initialisation is worse than the model's.
+        own = [
+            arm
+            for arm, config in self.configs.items()
+            if self.facts[arm]["own_start"] and config.ffn_init == "auto"
+        ]
+        if own and "ffn_init" not in self.rules.tune:
+            stages.insert(0, ("ffn_init", ["own", "model"], own))
+
+        later = len(self.configs) * len(self.rules.seeds)
+        later += sum(len(values) * len(arms) for _, values, arms in stages)
+        tuning = {}
+        for key, values, arms in stages:
+            later -= len(values) * len(arms)
+            tuning[key] = self._tune(key, values, arms, run, later)
+        jobs = [
+            self.job(arm, config, seed)
+            for arm, config in self.configs.items()
+            for seed in self.rules.seeds
+        ]
+        run(jobs, 0)
+        return tuning, jobs
+
+    def job(self, arm: str, config: Config, seed: int, label: str = "") -> Job:
+        key = repr(replace(config, learning_rate=1))
+        if key not in self.descriptions:
+            try:
+                self.descriptions[key] = _describe(config, self.dataset_for)
+            except Exception as error:
+                error.add_note(f"(in the arm {arm!r})")
+                raise
+        described = self.descriptions[key]
+        code = described.start.code()
+        for file, digest in code.items():
+            if self.code.setdefault(file, digest) != digest:
+                raise ValueError(f"{file} changed while the study ran; run the study again")
+
+        own: dict[str, Any] = dict(seed=seed, learning_rate=config.learning_rate)
+        start = replace(described.start, config=replace(described.start.config, **own))
+        facts = dict(arm=arm, **own, identity=start.identity(described.data, code))
+        folder = self.out_dir / _folder_name(arm, f"{label}-seed{seed}")
+        return Job(replace(config, out_dir=str(folder), **own), facts | described.facts, code)
+
+    # ---- Tuning ----
+
+    def _tune(self, key: str, values: list, arms: list[str], run: RunJobs, later: int) -> Trials:
+        """Give each of these arms its best value of `key`."""
+        tried: Trials = {arm: [] for arm in arms}
+        wanted = [(arm, value) for arm in arms for value in values]
+        for _ in range(1 + _MOST_WIDENINGS):
+            jobs = [self._trial(arm, key, value) for arm, value in wanted]
+            run(jobs, later)
+            require_no_crash(jobs)
+            for (arm, value), job in zip(wanted, jobs):
+                record = job.record()
+                is_finished = record["status"] == "finished"
+                loss = record["best"][loss_key(self.rules.unit)] if is_finished else None
+                tried[arm].append([value, loss])
+            wanted = [(arm, rate) for arm in arms for rate in _next_rate(key, tried[arm])]
+            if not wanted:
+                break
+        for arm, pairs in tried.items():
+            self.configs[arm] = with_setting(self.configs[arm], key, best_value(pairs))
+        return tried
+
+    def _trial(self, arm: str, key: str, value: Any) -> Job:
+        """The best run of the last key may be one of this key's too. It is then not repeated."""
+        config = with_setting(self.configs[arm], key, value)
+        job = self.job(arm, config, self.rules.tuning_seed, _label(key, value))
+        return self.trials.setdefault((arm, job.facts["identity"]), job)
+
+    # ---- Checks ----
+
+    def _protect_sources(self) -> None:
+        for config in self.configs.values():
+            for key in ("init_from", "tokenizer_from"):
+                name = getattr(config, key)
+                source = Path(name).resolve()
+                folder = source.parent if source.is_file() else source
+                if name and source.exists() and self.out_dir.resolve() in folder.parents:
+                    raise ValueError(
+                        f"the study could replace its own {key}; give another --out_dir"
+                    )
+
+    def _require_one_measure(self) -> None:
+        """All arms and all trials must be scored on one text, in a unit that they share."""
+        described = self.descriptions.values()
+        if len({one.facts["scored_text"] for one in described}) > 1:
+            remedy = "give them one validation text, and --eval_tokens=0 if their tokenizers differ"
+            raise ValueError(f"the runs would be scored on different text; {remedy}")
+        if any(self.rules.split not in one.data.splits for one in described):
+            raise ValueError("this dataset has no heldout text; see prepare.py --heldout")
+        if len({one.facts["data"] for one in described}) > 1 and self.rules.unit == "nats":
+            print("the runs' tokens differ, so losses are in bits per byte", file=sys.stderr)
+            self.rules.unit = "bpb"
+            self.rules.target_loss = None
+
+    def _name_twins(self) -> None:
+        first_with: dict[str, str] = {}
+        for arm, facts in self.facts.items():
+            twin = first_with.setdefault(facts["identity"], arm)
+            if twin != arm:
+                print(f"note: arms {twin} and {arm} have the same settings", file=sys.stderr)
+
+
+def with_setting(config: Config, key: str, value: Any) -> Config:
+    """The config with one key changed. The key ffn.NAME is an option of every FFN."""
+    settings = vars(config) | config.model_args
+    del settings["model_args"]
+    if key.startswith("ffn."):
+        settings["ffn"] = guests.with_option(config, key.removeprefix("ffn."), value)
+    else:
+        settings[key] = value
+    return load_config(overrides=settings)
+
+
+def _next_rate(key: str, pairs: list[list]) -> list[float]:
+    """If the best learning rate is at an end of those tried, the next one out."""
+    if key != "learning_rate" or len(pairs) < 2:
+        return []
+    rates = sorted(rate for rate, _ in pairs)
+    best = best_value(sorted(pairs))
+    neighbour_of_end = {rates[0]: rates[1], rates[-1]: rates[-2]}
+    if best not in neighbour_of_end:
+        return []
+    factor = best / neighbour_of_end[best]
+    return [float(f"{best * factor:.6g}")]
+
+
+def _label(key: str, value: Any) -> str:
+    text = quote(f"{key}={value}", safe="=")
+    if len(text) > 60:
+        text = f"{text[:50]}-{zlib.crc32(text.encode()):08x}"
+    return f"-{text}"
+
+
+def _folder_name(arm: str, ending: str) -> str:
+    """File systems allow 255 bytes, and a Japanese character takes 9 once it is quoted."""
+    name = quote(arm, safe="") + ending
+    if len(name) <= 255:
+        return name
+    return f"{quote(arm[:8], safe='')}-{zlib.crc32(arm.encode()):08x}{ending}"
+
+
+def _describe(config: Config, dataset_for: Callable) -> _Description:
+    start = starting_point(config, SCRIPT)
+    config = start.config
+    data = dataset_for(config, start.tokenizer)
+    data.require_block(config.block_size)
+    model = build_model(config, len(data.tokenizer.tokens), start.saved, device_at_hand(config))
+    check_before_training(model, config.max_iters)
+
+    scored = data.tokenizer.decode(capped(data.splits["val"], config.eval_tokens))
+    matrices = [name for name in parameters(model, *MATRICES) if ".ffn." in name]
+    has_own_start = any(model.roles[name].start == "its own" for name in matrices)
+    rows = config.batch_size * config.gradient_accumulation_steps
+    facts = dict(
+        data=data.fingerprint,
+        scored_text=zlib.crc32(scored.encode()),
+        parameters=sum(p.numel() for p in model.parameters()),
+        multiplications=multiplications_per_token(model),
+        tokens_per_step=rows * config.block_size,
+        max_iters=config.max_iters,
+        optimizer=config.optimizer,
+        own_start=has_own_start and not start.saved,  # fine-tuning loads its weights
+        unknown_roles=list(parameters(model, "unknown")),
+    )
+    return _Description(replace(start, saved=None), data, facts)
+
+
+def device_at_hand(config: Config) -> torch.device:
+    """The run's device. A cluster's login node may lack it, and then tries the model on its CPU."""
+    try:
+        return choose_device(config.device)
+    except ValueError:
+        return torch.device("cpu")
+
+
+def multiplications_per_token(model: nn.Module) -> int:
+    """Of one forward pass: each matrix's weights, and what other modules say that they add."""
+    linears = [module.weight for module in model.modules() if isinstance(module, nn.Linear)]
+    bare = [p for name, p in parameters(model, *MATRICES).items() if not is_linear(model, name)]
+    others = sum(getattr(module, "multiplications", 0) for module in model.modules())
+    return others + sum(p.numel() for p in linears + bare)
