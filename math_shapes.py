@@ -98,8 +98,8 @@ def _turn(a: _Point[_Exact], b: _Point[_Exact], c: _Point[_Exact]) -> _Exact:
 
 def edges(corners: Sequence[_Point[_Exact]]) -> list[tuple[_Point[_Exact], _Point[_Exact]]]:
     """Pair each corner with the next one, and the last corner with the first."""
-    next_corners = [*corners[1:], *corners[:1]]
-    return list(zip(corners, next_corners))
+    count = len(corners)
+    return [(corners[i], corners[(i + 1) % count]) for i in range(count)]
 
 
 def area(corners: Sequence[_Point[_Exact]]) -> Fraction:

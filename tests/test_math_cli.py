@@ -12,13 +12,13 @@ from commands import refusal
 from matplotlib.figure import Figure
 
 import math_shapes
-from nanopoly.lab import math_cli
+from nanopoly.lab import math_cli, math_tables
 
 
 @pytest.fixture
 def run(capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(math_cli, "_RANDOM_PATTERNS", 100)
+    monkeypatch.setattr(math_tables, "_RANDOM_PATTERNS", 100)
 
     def output(command):
         math_cli.main(shlex.split(command))

@@ -1,4 +1,4 @@
-"""Hexagonal grids: the page's figures, against plain loops."""
+"""Hexagonal grids: the n-gon article's figures, against plain loops."""
 
 from collections import Counter
 from itertools import product
@@ -67,7 +67,7 @@ def test_the_centre_learns_about_30_times_faster_than_the_rim_unless_wrapped():
     "rings, far, links, layers",
     [((1,), 0, 6.53, 16), ((1, 2), 0, 16.68, 8), ((1, 3), 0, 20.41, 6), ((1,), 3, 9.53, 5)],
 )
-def test_the_pages_masks(rings, far, links, layers):
+def test_the_articles_masks(rings, far, links, layers):
     mask = hexes.links(8, rings, far)
     assert round(mask.sum(axis=1).mean(), 2) == links
     assert hexes.layers_to_connect(mask) == layers

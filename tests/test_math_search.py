@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import math_shapes as shapes
+from nanopoly.lab import math_fit
 from nanopoly.lab import math_search as searches
 
 
@@ -29,7 +30,8 @@ def test_strassen_is_rediscovered_from_nothing(orbits):
 
 @pytest.mark.parametrize("k, rank, orbits", [(3, 5, None), (3, 7, 1), (5, 12, 2)])
 def test_error_and_jacobian_against_the_full_tensor(k, rank, orbits):
-    problem, rng = searches._Problem(k, rank, orbits), np.random.default_rng(0)
+    problem = math_fit.Problem(k, rank, orbits)
+    rng = np.random.default_rng(0)
     unknowns, direction = rng.normal(0, 0.5, (2, len(problem.uses)))
     fit = problem.fit(unknowns)
     assert fit.error == pytest.approx(squared_error(fit.factors))
@@ -57,7 +59,7 @@ def test_the_recorded_pentagon_fit_has_its_error_in_exact_arithmetic():
 
 
 @pytest.mark.slow
-def test_the_probe_follows_the_pentagons_lead():
+def test_the_probe_lowers_the_error_of_the_pentagons_30_terms():
     best = searches.random_restarts(5, 30, orbits=5, tries=6, seconds=120)[0]
     path = searches.border_probe(best, orbits=5, steps=40, seconds=120)
     assert path[-1].error < path[0].error / 2 < 0.05 and path[-1].norm > path[0].norm

@@ -1,4 +1,4 @@
-"""Examples and experiments for the geometry in `math_shapes`: real matrices, real convolutions."""
+"""Example shapes, and experiments that test `math_shapes` on actual matrices and convolutions."""
 
 import math
 import random
@@ -11,22 +11,25 @@ import numpy as np
 
 from nanopoly import math_shapes as shapes
 
-MAX_INTERPOLATION = 1_000  # points of P + Q
+MAX_INTERPOLATION = 1_000  # the most lattice points that P + Q may have
 
 
 def random_polygons(count: int, grid: int, seed: int = 0) -> Iterator[tuple[shapes.Cell, ...]]:
-    """Hulls of 3 to 8 random points with whole coordinates from 0 to `grid`."""
+    """Convex polygons, each the hull of 3 to 8 random points with coordinates from 0 to `grid`."""
     rng = random.Random(seed)
-    while count > 0:
-        points = [(rng.randint(0, grid), rng.randint(0, grid)) for _ in range(rng.randint(3, 8))]
-        if len(corners := shapes.hull(points)) >= 3:
-            count -= 1
+    made = 0
+    while made < count:
+        point_count = rng.randint(3, 8)
+        points = [(rng.randint(0, grid), rng.randint(0, grid)) for _ in range(point_count)]
+        corners = shapes.hull(points)
+        if len(corners) >= 3:  # points that all lie on one line make no polygon
+            made += 1
             yield corners
 
 
-# ---- Closure
+# ---- Shapes inside a matrix
 
-# Corners are (row x, column y).
+# Each corner is (row x, column y).
 PATTERNS: dict[str, list[tuple[float, float]]] = {
     "x ≤ y": [(0, 0), (1, 1), (0, 1)],
     "y ≥ x + 0.2": [(0, 0.2), (0.8, 1), (0, 1)],
@@ -44,33 +47,35 @@ PATTERNS: dict[str, list[tuple[float, float]]] = {
 def stable_polygon(corners: int) -> shapes.Polygon:
     """A stable convex shape with any number of corners.
 
-    Row x holds the columns from g(x) to 1, where g(x) = x in the lower half of the matrix and g is
-    any convex curve above ½ in the upper half. So every row points only into the lower half, a
-    plain triangle, and multiplying by a triangle leaves "from g(x) onwards" as it is.
+    Row x is nonzero from some column g(x) to the end. In the lower half of the matrix g(x) = x,
+    which is a plain upper triangle. In the upper half, g can be any convex curve that stays above
+    ½. In a product, each row therefore combines only rows of that plain triangle, and the result
+    is again nonzero from column g(x) to the end.
     """
     if not 3 <= corners <= shapes.MAX_CORNERS:
         raise ValueError(f"corners must be from 3 to {shapes.MAX_CORNERS}, not {corners}")
     half = Fraction(1, 2)
     rows = [half * i / (corners - 2) for i in range(corners - 1)]
-    return shapes.polygon([*((x, half + 2 * (half - x) ** 2) for x in rows), (1, 1)])
+    parabola = [(x, half + 2 * (half - x) ** 2) for x in rows]  # from (0, 1) to (½, ½)
+    return shapes.polygon([*parabola, (1, 1)])
 
 
 def random_patterns(count: int, seed: int = 0) -> list[shapes.Polygon]:
-    """Random convex shapes with corners at quarters: only on a coarse grid are some stable."""
-    drawn = random_polygons(count, 4, seed)
+    """Random convex shapes with corners at multiples of ¼. On a fine grid few would be stable."""
+    drawn = random_polygons(count, grid=4, seed=seed)
     return [tuple((Fraction(x, 4), Fraction(y, 4)) for x, y in shape) for shape in drawn]
 
 
 def has_slanted_edge(shape: shapes.Polygon) -> bool:
     """Is some edge neither horizontal, nor vertical, nor parallel to the main diagonal?"""
     steps = [(b[0] - a[0], b[1] - a[1]) for a, b in shapes.edges(shape)]
-    return any(dx and dy and dx != dy for dx, dy in steps)
+    return any(dx != 0 and dy != 0 and dx != dy for dx, dy in steps)
 
 
 def pattern_matrix(shape: shapes.Polygon, size: int) -> np.ndarray:
     """A Boolean matrix whose entry (i, j) says if (i, j) / (size − 1) lies in the shape.
 
-    The shape is one that `polygon`, `compose` or `powers` returned.
+    The shape must be one that `polygon`, `compose` or `powers` returned.
     """
     matrix = np.zeros((size, size), dtype=bool)
     if not shape:
@@ -78,45 +83,49 @@ def pattern_matrix(shape: shapes.Polygon, size: int) -> np.ndarray:
     corners = tuple((x * (size - 1), y * (size - 1)) for x, y in shape)
     rows = [x for x, _ in corners]
     for i in range(math.ceil(min(rows)), math.floor(max(rows)) + 1):
-        low, high = shapes.cross_section(corners, 0, Fraction(i))
+        low, high = shapes.cross_section(corners, axis=0, at=Fraction(i))
         matrix[i, math.ceil(low) : math.floor(high) + 1] = True
     return matrix
 
 
 def grid_disagreement(vertices: shapes.Vertices, size: int = 201) -> float:
-    """The share of entries in which the Boolean product of two real masks differs from R∘R."""
+    """The share of entries in which the product of two Boolean matrices differs from R∘R."""
     shape = shapes.polygon(vertices)
-    mask, exact = pattern_matrix(shape, size), pattern_matrix(shapes.compose(shape, shape), size)
-    return float(np.mean(mask @ mask != exact))
+    mask = pattern_matrix(shape, size)
+    measured = mask @ mask
+    predicted = pattern_matrix(shapes.compose(shape, shape), size)
+    return float(np.mean(measured != predicted))
 
 
 def receptive_fields(tokens: int, window: int, layers: int) -> list[int]:
-    """How many tokens the last one hears after each layer of causal sliding-window attention.
+    """How many tokens can influence the last one, after each layer of sliding-window attention.
 
-    A token reads itself and the `window` tokens before it.
+    A token attends to itself and to the `window` tokens before it.
     """
-    lag = np.subtract.outer(np.arange(tokens), np.arange(tokens))
+    positions = np.arange(tokens)
+    lag = positions[:, None] - positions  # (tokens, tokens)
     mask = (lag >= 0) & (lag <= window)
-    heard, fields = lag[-1] == 0, []
+    has_influence = positions == tokens - 1  # before any attention, only the last token does
+    fields = []
     for _ in range(layers):
-        heard = heard @ mask
-        fields.append(int(heard.sum()))
+        has_influence = has_influence @ mask
+        fields.append(int(has_influence.sum()))
     return fields
 
 
-# ---- Pick
+# ---- Shapes as polynomials
 
-# name: (sides, the angle of one corner in degrees, lattice). The disk is a 360-gon.
+# Each shape has a number of sides, the direction of one corner in degrees, and a lattice.
 REGULAR_SHAPES = {
     "triangle": (3, 90, "triangular"),
     "square": (4, 45, "square"),
     "hexagon": (6, 0, "triangular"),
     "pentagon": (5, 90, "square"),
     "octagon": (8, 22.5, "square"),
-    "disk": (360, 0, "square"),
+    "disk": (360, 0, "square"),  # a 360-gon is round enough
 }
 
-# Each lattice's two unit steps, in the plane.
+# A lattice is given by its two unit steps, as vectors in the plane.
 LATTICES = {"square": ((1, 0), (0, 1)), "triangular": ((1, 0), (0.5, math.sqrt(3) / 2))}
 
 _TRIANGLE = [(0, 0), (2, 0), (0, 2)]
@@ -124,7 +133,7 @@ _SQUARE = [(0, 0), (2, 0), (2, 2), (0, 2)]
 _DIAMOND = [(1, 0), (0, 1), (-1, 0), (0, -1)]
 _PENTAGON = [(0, 2), (-2, 1), (-1, -2), (1, -2), (2, 1)]
 
-# name: (P, Q, lattice)
+# Each example holds P, Q, and the lattice that they are drawn on.
 MINKOWSKI_PAIRS = {
     "triangle + reflected triangle": (_TRIANGLE, [(-x, -y) for x, y in _TRIANGLE], "triangular"),
     "square + diamond": (_SQUARE, _DIAMOND, "square"),
@@ -138,53 +147,66 @@ def regular_shape(name: str, points: int) -> tuple[shapes.Cell, ...]:
     Returns the corners of those points' hull, in lattice steps. For a shape that does not fit its
     lattice, the hull has more corners than the name says.
     """
-    sides, corner, lattice = REGULAR_SHAPES[name]
-    reach = math.isqrt(points) + 3
+    sides, corner_angle, lattice = REGULAR_SHAPES[name]
+    reach = math.isqrt(points) + 3  # the shape cannot grow further than this from the origin
     cells = np.array(list(product(range(-reach, reach + 1), repeat=2)))
-    angles = np.radians(corner + (np.arange(sides) + 0.5) * 360 / sides)  # of the edges' normals
-    # The size at which the shape reaches each cell; rounded, so that a whole edge arrives at once.
-    size = (cells @ LATTICES[lattice] @ [np.cos(angles), np.sin(angles)]).max(axis=1).round(9)
-    sizes, arrivals = np.unique(size, return_counts=True)
-    best = sizes[np.abs(arrivals.cumsum() - points).argmin()]
-    return shapes.hull((x, y) for x, y in cells[size <= best].tolist())
+    positions = cells @ LATTICES[lattice]  # (cells, 2)
+
+    # Each edge faces the direction halfway between two corners.
+    angles = np.radians(corner_angle + (np.arange(sides) + 0.5) * 360 / sides)
+    normals = np.array([np.cos(angles), np.sin(angles)])  # (2, sides)
+    # The growing shape takes in a cell once all its edges have passed it. Rounding makes the cells
+    # along one edge join at exactly the same size.
+    joining_size = (positions @ normals).max(axis=1).round(9)
+
+    sizes, cells_joining = np.unique(joining_size, return_counts=True)
+    cells_held = cells_joining.cumsum()
+    best_size = sizes[np.abs(cells_held - points).argmin()]
+    inside = cells[joining_size <= best_size]
+    return shapes.hull((x, y) for x, y in inside.tolist())
 
 
 def gaps(first: shapes.Vertices, second: shapes.Vertices) -> set[shapes.Cell]:
-    """The lattice points of P + Q that are no sum of a point of P and a point of Q."""
-    p, q = shapes.polygon(first), shapes.polygon(second)
+    """The lattice points of P + Q that are not the sum of a lattice point of P and one of Q."""
+    p = shapes.polygon(first)
+    q = shapes.polygon(second)
     sums = shapes.sumset(shapes.lattice_points(p), shapes.lattice_points(q))
     return shapes.lattice_points(shapes.minkowski_sum(p, q)) - sums
 
 
 def reeve_gaps(height: int) -> list[tuple[int, ...]]:
-    """The same gaps for twice the tetrahedron (0,0,0), (1,0,0), (0,1,0), (1,1,height)."""
+    """The gaps of P + P, where P is the tetrahedron (0,0,0), (1,0,0), (0,1,0), (1,1,height)."""
 
-    def points(scale: int) -> set[tuple[int, ...]]:
+    def lattice_points(scale: int) -> set[tuple[int, ...]]:
+        """The lattice points of the tetrahedron, enlarged `scale` times."""
         box = product(range(scale + 1), range(scale + 1), range(scale * height + 1))
         return {(x, y, z) for x, y, z in box if x + y - scale <= Fraction(z, height) <= min(x, y)}
 
-    sums = {tuple(map(sum, zip(a, b))) for a, b in product(points(1), repeat=2)}
-    return sorted(points(2) - sums)
+    points = lattice_points(scale=1)
+    sums = {(a[0] + b[0], a[1] + b[1], a[2] + b[2]) for a in points for b in points}
+    return sorted(lattice_points(scale=2) - sums)
 
 
 def regular_lattice_polygons() -> list[int]:
     """Every n for which a plane lattice holds a regular n-gon: the crystallographic restriction.
 
-    The n-gon's edges span a lattice that a turn by 360°/n maps onto itself. On two neighbouring
-    edges that turn is the integer matrix [[0, −1], [1, t]] with t = 2 cos(360°/n), so t is −1, 0
-    or 1. It remains to count the turns that bring each of the three back to the identity.
+    The n-gon's edges span a lattice that a rotation by 360°/n maps onto itself. With two
+    neighbouring edges as the basis, that rotation is the matrix [[0, −1], [1, t]], where
+    t = 2 cos(360°/n). Its entries must be integers, so t is −1, 0 or 1. For each of these, n is the
+    number of rotations that lead back to the identity.
     """
-    orders = []
+    side_counts = []
     for t in (-1, 0, 1):
-        turn, n = np.array([[0, -1], [1, t]]), 1
-        while not np.array_equal(np.linalg.matrix_power(turn, n), np.eye(2)):
+        rotation = np.array([[0, -1], [1, t]])
+        n = 1
+        while not np.array_equal(np.linalg.matrix_power(rotation, n), np.eye(2)):
             n += 1
-        orders.append(n)
-    return orders
+        side_counts.append(n)
+    return side_counts
 
 
 class Interpolation(NamedTuple):
-    """A convolution with one multiplication for each output: see `interpolation`."""
+    """A convolution that takes one multiplication for each output. `interpolation` builds it."""
 
     outputs: list[shapes.Cell]
     evaluate_a: np.ndarray  # (outputs, |P|)
@@ -193,52 +215,64 @@ class Interpolation(NamedTuple):
 
     def multiply(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
         """Convolve coefficients listed in the order of `sorted(lattice_points(...))`."""
-        # The only place where a meets b. Everything else is a fixed linear map.
+        # Only this `*` multiplies a by b. Everything else is a fixed linear map.
         values = (self.evaluate_a @ a) * (self.evaluate_b @ b)
         return np.linalg.solve(self.evaluate_product, values).real
 
     @property
     def condition(self) -> float:
-        """By about this factor the interpolation magnifies rounding errors."""
+        """The condition number, which says how much interpolating can magnify rounding errors."""
         return float(np.linalg.cond(self.evaluate_product))
 
 
 def interpolation(
     first: shapes.Vertices, second: shapes.Vertices, *, unit_circle: bool = False, seed: int = 0
 ) -> Interpolation:
-    """Read two real arrays as polynomials in x and y; evaluate, multiply, and interpolate.
+    """Prepare to multiply two real polynomials in x and y through their values at random points.
 
-    The points are random in [−1, 1]², or with `unit_circle` complex and of modulus 1, as an FFT's
-    are. Those are far better conditioned, but make every multiplication a complex one.
+    The points lie in [−1, 1]². With `unit_circle`, their coordinates are complex numbers of modulus
+    1, as in an FFT. That is far better conditioned, but every multiplication becomes a complex one.
     """
-    pair = shapes.polygon(first), shapes.polygon(second)
-    if shapes.point_count(shapes.minkowski_sum(*pair)) > MAX_INTERPOLATION:
+    p = shapes.polygon(first)
+    q = shapes.polygon(second)
+    if shapes.point_count(shapes.minkowski_sum(p, q)) > MAX_INTERPOLATION:
         raise ValueError(f"too large to interpolate: over {MAX_INTERPOLATION:,} outputs")
-    # Exponents count from each shape's lowest row and column, so position does not matter.
-    p, q = (np.array(sorted(shapes.lattice_points(shape))) for shape in pair)
-    outputs = sorted(shapes.sumset(p.tolist(), q.tolist()))
-    nodes = np.random.default_rng(seed).uniform(-1, 1, (len(outputs), 1, 2))
-    points = np.exp(1j * np.pi * nodes) if unit_circle else nodes
+    p_cells = sorted(shapes.lattice_points(p))
+    q_cells = sorted(shapes.lattice_points(q))
+    outputs = sorted(shapes.sumset(p_cells, q_cells))
 
-    def monomials(cells: np.ndarray) -> np.ndarray:  # (cells, 2) -> (points, cells)
-        return (points ** (cells - cells.min(axis=0))).prod(axis=2)
+    draws = np.random.default_rng(seed).uniform(-1, 1, (len(outputs), 1, 2))
+    points = np.exp(1j * np.pi * draws) if unit_circle else draws
 
-    return Interpolation(outputs, monomials(p), monomials(q), monomials(np.array(outputs)))
+    def monomials(cells: list[shapes.Cell]) -> np.ndarray:
+        """The value of each cell's xⁱyʲ at each point, in an array of shape (points, cells)."""
+        # The exponents count from the shape's lowest row and column, so its position has no effect.
+        exponents = np.array(cells) - np.min(cells, axis=0)  # (cells, 2)
+        return (points**exponents).prod(axis=2)
+
+    return Interpolation(outputs, monomials(p_cells), monomials(q_cells), monomials(outputs))
 
 
 def interpolation_error(
     vertices: shapes.Vertices, *, unit_circle: bool = False, seed: int = 0
 ) -> tuple[float, float]:
-    """The condition number for P times P, and the largest error on coefficients from −1 to 1."""
+    """Convolve two arrays of this shape by interpolation, with random coefficients from −1 to 1.
+
+    Returns the condition number, and the largest difference from the direct convolution.
+    """
     shape = shapes.polygon(vertices)
     method = interpolation(shape, shape, unit_circle=unit_circle, seed=seed)
     cells = sorted(shapes.lattice_points(shape))
     a, b = np.random.default_rng(seed + 1).uniform(-1, 1, (2, len(cells)))
+
     direct = dict.fromkeys(method.outputs, 0.0)
-    for (p, a_p), (q, b_q) in product(zip(cells, a), zip(cells, b)):
-        direct[p[0] + q[0], p[1] + q[1]] += a_p * b_q
+    for (x1, y1), a_value in zip(cells, a):
+        for (x2, y2), b_value in zip(cells, b):
+            direct[x1 + x2, y1 + y2] += a_value * b_value
+
     try:
-        error = np.abs(method.multiply(a, b) - list(direct.values())).max()
-    except np.linalg.LinAlgError:  # high powers of a real point underflow to zero
+        interpolated = method.multiply(a, b)
+    except np.linalg.LinAlgError:  # high powers of a real point can underflow to zero
         return math.inf, math.inf
-    return method.condition, float(error)
+    errors = np.abs(interpolated - list(direct.values()))
+    return method.condition, float(errors.max())
