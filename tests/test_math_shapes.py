@@ -1,7 +1,8 @@
-"""Closure, Pick and rings: the page's figures, and properties against brute force."""
+"""Closure, Pick and rings: the n-gon article's figures, and properties against brute force."""
 
 import math
 import random
+import re
 import subprocess
 import sys
 from fractions import Fraction as F
@@ -112,7 +113,7 @@ def test_math_shapes_needs_neither_torch_nor_its_siblings(tmp_path):
         ("x + y ≤ 1", 0.5, "growing", 0.333),
     ],
 )
-def test_the_pages_table_of_shapes(name, density, kind, cost):
+def test_the_articles_table_of_shapes(name, density, kind, cost):
     corners = PATTERNS[name]
     assert float(round(shapes.area(shapes.polygon(corners)), 2)) == density
     assert shapes.classify(corners) == kind
@@ -352,3 +353,14 @@ def test_the_grouped_pentagon_is_the_2_2_8_matrix_product():
 def test_bad_rings_are_refused(k):
     with pytest.raises(ValueError, match="from 3 to 17"):
         shapes.ring_decomposition(k)
+
+
+# ---- The manual
+
+
+def test_the_manuals_examples_print_what_their_comments_say(capsys):
+    page = (Path(__file__).parents[1] / "docs/mathematics.md").read_text(encoding="utf-8")
+    for example in re.findall(r"(?s)```python\n(.*?)```", page):
+        exec(example, {})
+    promised = re.findall(r"(?m)^print\(.*\)  # (.*)", page)
+    assert promised and capsys.readouterr().out.splitlines() == promised
