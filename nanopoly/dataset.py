@@ -1,4 +1,4 @@
-"""Reading a prepared dataset: a folder that prepare.py made, or one of nanoGPT's."""
+"""A prepared dataset: a folder with the token ids of each split, a PMI table and a meta.json."""
 
 import hashlib
 import json
@@ -11,14 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from nanopoly.configurator import Config
 from nanopoly.errors import warn
 from nanopoly.pmi import PMITable, count_pmi
-from nanopoly.tokenizer import END_OF_TEXT, Tokenizer, load_gpt2
+from nanopoly.tokenizer import Tokenizer
 
 FORMAT = 2
-_BLOCK = 8 << 20
-_PASSAGE = 64  # bytes; shorter ones recur by chance
+_BLOCK = 8 << 20  # bytes
 
 
 @dataclass
@@ -35,36 +33,74 @@ class Dataset:
                 cause = f"the {name} split has {len(tokens)} tokens, but {needs}"
                 raise ValueError(f"{cause}; give more text or a smaller --block_size")
 
+    def blocks(self, name: str) -> Iterator[np.ndarray]:
+        """A split's ids, a block at a time. Unlike the mapped ids, these do not stay in memory."""
+        return read_tokens(self.folder / f"{name}.bin", self.splits[name].dtype)
+
     def pmi(self) -> PMITable:
-        if not (self.folder / "meta.json").exists():  # nanoGPT's folders store none
-            return count_pmi(read_tokens(self.folder / "train.bin", "<u2"))
+        if not (self.folder / "meta.json").exists():  # nanoGPT's folders store no table
+            return count_pmi(self.blocks("train"))
         path = self.folder / "pmi.npz"
         with _reporting_damage(path), open(path, "rb") as file:
             return PMITable(**np.load(file))
 
 
+def id_type(tokenizer: Tokenizer) -> str:
+    """How the ids are stored: little-endian, in 16 bits if they fit."""
+    return "<u2" if len(tokenizer.tokens) <= 2**16 else "<u4"
+
+
+def write_meta(
+    folder: Path,
+    tokenizer: Tokenizer,
+    splits: dict[str, dict[str, Any]],
+    overlap: dict[str, float],
+    reading: dict[str, Any],
+) -> None:
+    # The oldest format that can hold the tokenizer is used, so that older code can open it too.
+    needs_format_2 = tokenizer.pattern is not None or tokenizer.end_of_text is not None
+    meta = {
+        "format": 2 if needs_format_2 else 1,
+        "dtype": id_type(tokenizer),
+        "splits": splits,
+        "overlap": overlap,
+        "reading": reading,
+        "tokenizer": tokenizer.to_dict(),
+    }
+    (folder / "meta.json").write_text(json.dumps(meta, indent=1))
+
+
+def is_prepared(folder: Path) -> bool:
+    """Whether prepare.py made this folder, even if it has since lost a file."""
+    has_tokens = (folder / "meta.json").exists() and (folder / "train.bin").exists()
+    return has_tokens or (folder / "pmi.npz").exists()
+
+
 def open_folder(folder: Path) -> Dataset:
+    """The dataset that prepare.py made in `folder`, once its files are checked."""
     with _reporting_damage(folder / "meta.json"):
         meta = json.loads((folder / "meta.json").read_bytes())
         is_newer = meta["format"] > FORMAT
     if is_newer:
         raise ValueError(f"{folder} has format {meta['format']}, not {FORMAT}; upgrade nanopoly")
     with _reporting_damage(folder / "meta.json"):
-        tokenizer, dtype = Tokenizer.from_dict(meta["tokenizer"]), np.dtype(meta["dtype"])
-        names = dict.fromkeys(["train", "val", *meta["splits"]])
+        tokenizer = Tokenizer.from_dict(meta["tokenizer"])
+        names = ["train", "val", *meta["splits"]]  # the first two must be there
         hashes = {name: meta["splits"][name]["sha256"] for name in names}
-        if dtype != ("<u2" if len(tokenizer.tokens) <= 2**16 else "<u4"):
-            raise ValueError
+        if np.dtype(meta["dtype"]) != id_type(tokenizer):
+            raise ValueError("the type of the ids does not suit the vocabulary")
+
     splits: dict[str, np.ndarray] = {}
-    for name in names:
+    for name, stored_hash in hashes.items():
         path = folder / f"{name}.bin"
         with _reporting_damage(path, "has changed since it was made"):
-            if sha256(path) != hashes[name]:
-                raise ValueError
-            splits[name] = np.memmap(path, dtype, mode="r")
+            if sha256(path) != stored_hash:
+                raise ValueError("its SHA-256 differs")
+            splits[name] = np.memmap(path, meta["dtype"], mode="r")
     for name, share in meta.get("overlap", {}).items():
         if share > 0.1:
-            warn(f"{share:.0%} of the {name} text also trains, so it scores too well; cut repeats")
+            cause = f"{share:.0%} of the {name} text also trains, so it scores too well"
+            warn(f"{cause}; remove the repeated passages")
     content = json.dumps([meta["splits"], meta["tokenizer"]], sort_keys=True)
     return Dataset(folder, tokenizer, splits, short_hash(content))
 
@@ -76,53 +112,22 @@ def _reporting_damage(path: Path, how: str = "is damaged") -> Iterator[None]:
     except PermissionError:
         raise
     except Exception as error:  # a damaged file can fail in any of its parser's ways
+        cause = f"{path} {how}" if path.exists() else f"{path} is missing"
         remedy = f"run prepare.py again or, if training made it, delete {path.parent}"
-        raise ValueError(f"{path} {how if path.exists() else 'is missing'}; {remedy}") from error
-
-
-def open_nanogpt(config: Config, wanted: str | Tokenizer) -> Dataset:
-    """GPT-2's ids in train.bin and val.bin, used where they lie."""
-    folder = Path(config.dataset)
-    if (folder / "meta.pkl").exists():
-        cause = f"{folder} has its vocabulary in meta.pkl, and opening a pickle can run code"
-        raise ValueError(f"{cause}; give the text instead, as in --dataset=input.txt")
-    files = [folder / "train.bin", folder / "val.bin"]
-    for file in files:
-        size = file.stat().st_size
-        if not size or size % 2 or (max(map(np.max, read_tokens(file, "<u2"))) > 50256):
-            raise ValueError(f"{file} does not hold GPT-2's ids in 16 bits; give the text instead")
-    tokenizer = wanted if isinstance(wanted, Tokenizer) and wanted.kind == "gpt2" else None
-    tokenizer = tokenizer or load_gpt2(config.tokenizer_from or folder)
-    splits: dict[str, np.ndarray] = {file.stem: np.memmap(file, "<u2", mode="r") for file in files}
-    if 50256 in splits["train"][:_BLOCK]:  # it is made of documents
-        tokenizer = tokenizer.extended([END_OF_TEXT])
-    fingerprint = short_hash(f"{' '.join(map(sha256, files))} {tokenizer.end_of_text}")
-    return Dataset(folder, tokenizer, splits, fingerprint)
+        raise ValueError(f"{cause}; {remedy}") from error
 
 
 def read_with(folder: str | Path) -> dict[str, Any]:
     """The flags with which prepare.py read its text, if it made this folder and it is there."""
-    path = Path(folder) / "meta.json"
-    is_ours = path.exists() and path.with_name("pmi.npz").exists()
-    return json.loads(path.read_bytes()).get("reading", {}) if is_ours else {}
-
-
-def overlap(scored: Path, train: Path) -> float:
-    """The share of a text that is in `train` word for word, judged at 1,000 places.
-
-    `train` is cut into passages. Around a place that was copied, one of them is sure to be found.
-    """
-    text = scored.read_bytes()
-    starts = np.linspace(0, max(len(text) - 2 * _PASSAGE, 0), 1000, dtype=int)
-    places = [{text[n : n + _PASSAGE] for n in range(start, start + _PASSAGE)} for start in starts]
-    with open(train, "rb") as file:
-        found = set.union(*places).intersection(iter(partial(file.read, _PASSAGE), b""))
-    return sum(not found.isdisjoint(place) for place in places) / len(places)
+    meta = Path(folder) / "meta.json"
+    if meta.exists() and meta.with_name("pmi.npz").exists():
+        return json.loads(meta.read_bytes()).get("reading", {})
+    return {}
 
 
 def read_tokens(path: Path, dtype: str | np.dtype) -> Iterator[np.ndarray]:
     with open(path, "rb") as file:
-        while block := file.read(_BLOCK):
+        for block in iter(partial(file.read, _BLOCK), b""):
             yield np.frombuffer(block, dtype)
 
 

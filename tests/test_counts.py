@@ -44,8 +44,14 @@ def test_the_chances_add_up_to_one(train, context):
 
 def test_the_context_is_long_only_where_that_pays():
     noise = np.random.default_rng(0).integers(4, size=5000)
-    assert counts.best_context(noise, 4, 64) == 0
-    assert counts.best_context(np.tile([0, 0, 0, 1], 1000), 4, 64) >= 3
+    assert counts.best_context(noise[:4500], noise[4500:], 4, 64) == 0
+    pattern = np.tile([0, 0, 0, 1], 1000)
+    assert counts.best_context(pattern, pattern[:400], 4, 64) >= 3
+
+
+def test_a_training_text_that_repeats_does_not_earn_a_long_context():
+    noise = np.random.default_rng(0).integers(4, size=2000)
+    assert counts.best_context(np.tile(noise[:1000], 8), noise[1000:], 4, 64) == 0
 
 
 @pytest.mark.parametrize("flags", [[], ["--line_documents"]])

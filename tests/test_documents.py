@@ -11,7 +11,7 @@ from commands import TINY, load_dataset, refusal, run
 from nanopoly.prepare import dataset_for
 
 from nanopoly import prepare, texts, train
-from nanopoly.checkpoint import load_checkpoint, save_checkpoint
+from nanopoly.checkpoint import load_checkpoint
 from nanopoly.configurator import Config
 from nanopoly.tokenizer import END_OF_TEXT
 
@@ -47,8 +47,7 @@ def opened(tmp_path):
 
 @pytest.mark.parametrize("flags", [(), ("--tokenizer=bpe", "--vocab_size=270")])
 def test_documents_are_shuffled_whole_and_each_ends_in_a_token(tmp_path, flags, monkeypatch):
-    monkeypatch.setattr(prepare, "_CHUNK", 7)
-    monkeypatch.setattr(texts, "_CHUNK", 5)
+    monkeypatch.setattr(texts, "CHUNK", 5)
     (tmp_path / "in.jsonl").write_text(rows(STORIES))
     run(prepare, "--input", tmp_path / "in.jsonl", "--out_dir", tmp_path / "d", *flags)
     data = load_dataset(tmp_path / "d")
@@ -94,9 +93,9 @@ def test_the_same_file_read_another_way_is_another_dataset(opened):
     [
         ('{"story": "a"}', "--text_field from ['story']"),
         ('{"text": 5}', "int, not text"),
-        ('{"text": ["a"]}', "list, not text"),
+        ('{"text": ["a", true]}', "bool, not text"),
         ('{"text": "cut o', "not valid JSON"),
-        ('[{"text": "a"}]', "not a JSON object"),
+        ("12", "holds no text"),
         ('{"text": "a\\udcff"}', "half a character"),
     ],
 )
@@ -171,10 +170,10 @@ def test_clutter_is_skipped_and_everything_is_counted(opened, tmp_path, capsys):
     for name, target in dict(linked=elsewhere, loop=tmp_path, dangling="nowhere").items():
         (folder / name).symlink_to(target)
     run(prepare, "--input", folder, "--out_dir", folder / "data")
-    assert capsys.readouterr().out.splitlines()[-1].strip().split("; ") == [
-        "files skipped: 2 other, 2 .bak, 1 .gif, 1 .svg, 1 .orig, 1 .txt~",
-        "files read: 1 .txt, 1 .json, 1 .jl",
-        "documents dropped: 2,000 empty",
+    assert capsys.readouterr().out.splitlines()[-3:] == [
+        "  files skipped: 2 other, 2 .bak, 1 .gif, 1 .svg, 1 .orig, 1 .txt~",
+        "  files read: 1 .txt, 1 .json, 1 .jl",
+        "  documents dropped: 2,000 empty",
     ]
     run(prepare, "--input", folder, "--out_dir", folder / "data")  # which is now there
     assert load_dataset(folder / "data").fingerprint == opened("a.jsonl", rows(STORIES)).fingerprint
@@ -216,7 +215,7 @@ def test_several_fields_are_joined_by_a_line_end(opened, tmp_path, name, content
         ("a.csv", "text,text\na,b\n", "one column"),
         ("a.csv", "", "one column"),
         ("a.csv", "id,text\n1,a\n2,one, two\n", "line 3 .* more cells"),
-        ("a.tsv", 'id\ttext\n1\t"never closed\n2\tb\n', "line .* quote"),
+        ("a.csv", 'id,text\n1,"never closed\n2,b\n', "line .* quote"),
         ("a.json", '[\n{"text": "a"},\n{"text": "b"}', "line 3 .* not valid JSON"),
         ("a.json", '[{"text": "a"}, {"body": "b"}]', r"row 2 .* \['body'\]"),
         ("a.json", json.dumps([{"text": "a"}] * 9), "over 99 characters; use JSON Lines"),
@@ -225,19 +224,20 @@ def test_several_fields_are_joined_by_a_line_end(opened, tmp_path, name, content
     ],
 )
 def test_a_bad_file_of_rows_is_refused(opened, name, content, cause, monkeypatch):
-    monkeypatch.setattr(texts, "_MOST_AT_ONCE", 99)
+    monkeypatch.setattr("nanopoly.json_rows._MOST_AT_ONCE", 99)
     with pytest.raises(ValueError, match=cause):
         opened(name, content)
 
 
 def test_a_cell_may_be_long_and_a_lone_column_may_hold_commas(opened):
     long = "a, b" * 50_000
-    assert documents(opened("a.csv", f"text\n{long}\nc\n")) == {"train": [long], "val": ["c"]}
+    found = documents(opened("a.csv", f"text\n{long}\n"))
+    assert found == {"train": [long[:180_000]], "val": [long[180_000:]]}
 
 
 @pytest.mark.parametrize("ending", ["", "<|endoftext|>", "<|endoftext|>\n\n"])
 def test_a_line_of_the_marker_ends_a_document(opened, ending, monkeypatch):
-    monkeypatch.setattr(texts, "_CHUNK", 5)
+    monkeypatch.setattr(texts, "CHUNK", 5)
     content = ("<|endoftext|>\n".join(STORIES) + ending).replace("\n", "\r\n")
     assert opened("a.txt", content).fingerprint == opened("a.jsonl", rows(STORIES)).fingerprint
     assert opened("b.txt", "".join(STORIES)).tokenizer.end_of_text is None  # not inside a line
@@ -278,36 +278,39 @@ def test_what_is_named_for_scoring_never_trains(tmp_path, monkeypatch, capsys):
 
 @pytest.mark.parametrize("tokens", ["char", "bpe"])
 @pytest.mark.parametrize(
-    "dataset, old_name", [("in/a.jsonl", "text-52aa96d3f497989e"), ("in", "text-3733e6affeba10dc")]
+    "dataset, old_name", [("in/a.jsonl", "text-e47ec57eedc0efe8"), ("in", "text-7faedb73be8bb1c5")]
 )
-def test_only_its_own_run_gets_a_dataset_whose_splits_share_documents(
+def test_only_its_own_run_gets_a_dataset_that_was_split_by_older_rules(
     tmp_path, monkeypatch, dataset, old_name, tokens
 ):
-    """The names are those that an earlier release gave to these files."""
+    """The names are those that commit ddc5f09 gave to these files."""
     monkeypatch.chdir(tmp_path)
     words = ["".join(letters) for letters in product("abcdefgh", repeat=3)]
     Path("in").mkdir()
     Path("in/a.jsonl").write_bytes(rows(words * 2).encode())
     Path("in/a.bak").write_text("clutter")
     leaky = [word + END_OF_TEXT for word in words]
-    prepare.prepare({"train": leaky, "val": leaky[:50]}, old := Path("data", old_name))
+    prepare.prepare({"train": leaky, "val": leaky[:50]}, Path("data", old_name))
     flags = *TINY, f"--tokenizer={tokens}", "--out_dir=run"
-    run(train, *flags, f"--dataset={old}")
-    if tokens == "bpe":  # as such a folder was then called
-        saved = load_checkpoint("run/ckpt.pt")
-        saved["data"]["folder"] = str(Path(saved["data"]["folder"]).rename("data/encoded-0"))
-        save_checkpoint(Path("run/ckpt.pt"), **saved)
+    run(train, *flags, f"--dataset=data/{old_name}")
+    had = load_checkpoint("run/ckpt.pt")["data"]["fingerprint"]
 
     fresh = documents(load_dataset(dataset))
     assert not set(fresh["train"]) & set(fresh["val"])
-    resume = f"--dataset={dataset}", "--init_from=resume", "--max_iters=9"
-    run(train, *flags, *resume)
-    run(train, *flags, *resume, "--max_iters=12")
-    assert load_checkpoint("run/ckpt.pt")["step"] == 12
-    run(train, *flags, f"--dataset={dataset}", "--out_dir=new")
-    run(train, *flags, *resume, "--out_dir=new")
+    resume = f"--dataset={dataset}", "--init_from=resume"
+    run(train, *flags, *resume, "--max_iters=9", "--data_dir=elsewhere")
+    Path("data").rename("moved")
+    run(train, *flags, *resume, "--max_iters=12", "--data_dir=moved")
+    saved = load_checkpoint("run/ckpt.pt")
+    assert saved["step"] == 12 and saved["data"]["fingerprint"] == had
+    run(train, *flags, f"--dataset={dataset}", "--out_dir=new", "--data_dir=moved")
+    assert load_checkpoint("new")["data"]["fingerprint"] != had
+
+    flags = *flags, *resume, "--max_iters=15", "--data_dir=moved"
+    Path("other.jsonl").write_text(rows(words[::-1]))
+    assert "dataset has changed" in refusal(train, *flags, "--dataset=other.jsonl")
     Path("in/a.jsonl").write_text(rows(words))
-    assert "dataset has changed" in refusal(train, *flags, *resume, "--max_iters=15")
+    assert "dataset has changed" in refusal(train, *flags)
 
 
 def test_a_dataset_that_lost_its_pmi_table_can_be_prepared_again(tmp_path):

@@ -70,9 +70,9 @@ def test_text_is_read_as_the_run_did_unless_told_otherwise(scored, tiny, tmp_pat
     run(train, *tiny, *flags, out := f"--out_dir={tmp_path / 'run'}")
     shutil.rmtree(tmp_path / "d", ignore_errors=True)  # the checkpoint alone must know
     row, utf_16 = rows(body="the café", text="owl"), dict(name="b.jsonl", encoding="utf-16")
-    assert scored(row, out, **utf_16)[0]["tokens scored"] == 8
-    assert scored(row, out, "--text_field=text", **utf_16)[0]["tokens scored"] == 3
-    assert scored("the owl", out, "--encoding=utf-8")[0]["tokens scored"] == 6
+    assert scored(row, out, **utf_16)[0]["tokens scored"] == 9
+    assert scored(row, out, "--text_field=text", **utf_16)[0]["tokens scored"] == 4
+    assert scored("the owl", out, "--encoding=utf-8")[0]["tokens scored"] == 7
 
 
 def test_lines_and_markers_are_documents_only_if_they_were_in_training(scored, tiny, tmp_path):
@@ -82,8 +82,26 @@ def test_lines_and_markers_are_documents_only_if_they_were_in_training(scored, t
     run(train, *flags)
     assert scored("owl\n<|endoftext|>\n", out)[0]["tokens scored"] == 17
     run(train, *flags, "--line_documents")
-    assert scored("owl\n\n<|endoftext|>\n12", out)[0]["tokens scored"] == 6
-    assert scored("owl", out, "--no-line_documents")[0]["tokens scored"] == 2
+    assert scored("owl\n\n<|endoftext|>\n12", out)[0]["tokens scored"] == 7
+    assert scored("owl", out, "--no-line_documents")[0]["tokens scored"] == 3
+
+
+@pytest.mark.parametrize("word", ["owl", "o"])
+def test_a_document_is_scored_from_its_first_token_to_its_end(scored, tiny, tmp_path, word):
+    run(train, *tiny, "--line_documents", f"--out_dir={tmp_path / 'run'}")
+    model, tokenizer = load_model(load_checkpoint(tmp_path / "run"))
+    ids = torch.tensor([tokenizer.end_of_text, *tokenizer.encode(word), tokenizer.end_of_text])
+    nats = nn.functional.cross_entropy(model(ids[None, :-1])[0], ids[1:]).item()
+    scores, _ = scored(word, f"--out_dir={tmp_path / 'run'}")
+    assert scores["tokens scored"] == len(word) + 1
+    assert scores["nats per token"] == pytest.approx(nats, abs=1e-4)
+
+
+def test_every_file_of_a_folder_is_scored_whatever_its_name(trained, tmp_path, capsys):
+    for name, text in {"train.txt": "the cat", "test.txt": "the owl"}.items():
+        (tmp_path / name).write_text(text)
+    run(evaluate, f"--out_dir={trained}", "--input", tmp_path)
+    assert capsys.readouterr().out.split()[:3] == ["tokens", "scored", "15"]
 
 
 def test_documents_become_lines_for_a_model_without_them(scored, tmp_path):

@@ -13,8 +13,10 @@ from hypothesis import strategies as st
 from nanopoly.prepare import dataset_for
 
 from nanopoly import prepare
+from nanopoly.bpe import train_bpe
 from nanopoly.configurator import Config
-from nanopoly.tokenizer import Tokenizer, load_gpt2
+from nanopoly.gpt2 import load_gpt2
+from nanopoly.tokenizer import Tokenizer
 
 pytestmark = pytest.mark.slow
 BITS = [*"a Z9.<\n\t\xa0\x1cé日🙂", "  ", "\n\n", "'s", "'LL", " the", "पानी", "<|endoftext|>"]
@@ -85,7 +87,7 @@ def test_prepare_through_tiktoken_or_from_the_folder(folder, ours, theirs, text_
 
 
 def test_a_stalled_download_of_the_vocabulary_ends(monkeypatch):
-    monkeypatch.setattr("nanopoly.tokenizer._GPT2_TIMEOUT", 0.05)
+    monkeypatch.setattr("nanopoly.gpt2._TIMEOUT", 0.05)
     monkeypatch.setattr(tiktoken, "get_encoding", lambda name: threading.Event().wait(2))
     with pytest.raises(OSError, match="Timeout.*--tokenizer_from"):
         load_gpt2()
@@ -118,7 +120,8 @@ def test_documents_end_in_gpt2s_own_token(folder, theirs, tmp_path):
 
 @pytest.mark.parametrize("ending", [[], [50256]])
 def test_a_nanogpt_folder_is_used_where_it_lies(folder, ours, tmp_path, ending):
-    nanogpt, ids = tmp_path / "theirs", [71, 72, 15496, *ending] * 9  # "h", "i": not as BPE would
+    nanogpt = tmp_path / "theirs"
+    ids = [71, 72] + [18435, *ending] * 99  # "h" and "i", which BPE would merge; then " Hello"
     nanogpt.mkdir()
     for name in ("train.bin", "val.bin"):
         np.array(ids, "<u2").tofile(nanogpt / name)
@@ -128,7 +131,7 @@ def test_a_nanogpt_folder_is_used_where_it_lies(folder, ours, tmp_path, ending):
     assert [data.tokenizer.end_of_text] == (ending or [None])
     assert data.pmi().counts.sum() == len(ids) - 1 and len(list(nanogpt.iterdir())) == 2
     as_characters = dataset_for(config, Tokenizer("char", [b"z"]))
-    assert as_characters.tokenizer.decode(as_characters.splits["val"]) == "hiHello" * 9
+    assert as_characters.tokenizer.decode(as_characters.splits["val"]) == "hi" + " Hello" * 99
     config.tokenizer_from = ""
     assert dataset_for(config, ours).fingerprint == data.fingerprint
 
@@ -140,3 +143,18 @@ def test_a_nanogpt_folder_is_used_where_it_lies(folder, ours, tmp_path, ending):
     (nanogpt / "meta.pkl").write_bytes(pickle.dumps({"vocab_size": 65}))
     with pytest.raises(ValueError, match="meta.pkl.*give the text"):
         dataset_for(config, ours)
+
+
+@pytest.mark.parametrize("kind", ["bytes", "bpe", 1500, 32_000])
+def test_the_ids_of_another_tokenizer_are_not_taken_for_gpt2s(folder, text_file, tmp_path, kind):
+    text = text_file.read_text(encoding="utf-8")
+    if kind == "bytes":
+        ids = list(text.encode())
+    elif kind == "bpe":
+        ids = train_bpe([text], 280).encode(text)
+    else:
+        ids = np.random.default_rng(0).integers(kind, size=5000)
+    for name in ("train.bin", "val.bin"):
+        np.array(ids, "<u2").tofile(tmp_path / name)
+    with pytest.raises(ValueError, match="train.bin holds the ids of another tokenizer.*the text"):
+        dataset_for(Config(str(tmp_path), tokenizer_from=str(folder)))

@@ -22,14 +22,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 from nanopoly.prepare import dataset_for
 
-from nanopoly import prepare, recipes
+from nanopoly import downloads, prepare, recipes
+from nanopoly.bpe import train_bpe
 from nanopoly.checkpoint import load_checkpoint, load_model
 from nanopoly.configurator import Config
+from nanopoly.downloads import Download
 from nanopoly.errors import warn
 from nanopoly.pmi import count_pmi
-from nanopoly.recipes import RECIPES, Download
+from nanopoly.recipes import RECIPES
 from nanopoly.texts import byte_prefix
-from nanopoly.tokenizer import Tokenizer, train_bpe
+from nanopoly.tokenizer import Tokenizer
 
 
 def prepared(folder, content, *flags):
@@ -204,8 +206,7 @@ def test_more_than_65535_ids_take_a_wider_type(tmp_path):
 @pytest.mark.parametrize("flags", [(), ("--tokenizer", "bpe", "--vocab_size", 280)])
 def test_many_chunks_equal_one(text, tmp_path, monkeypatch, flags):
     whole = prepared(tmp_path / "whole", text, *flags)
-    monkeypatch.setattr(prepare, "_CHUNK", 97)
-    monkeypatch.setattr("nanopoly.texts._CHUNK", 89)
+    monkeypatch.setattr("nanopoly.texts.CHUNK", 89)
     chunked = prepared(tmp_path / "chunked", text.replace("\n", "\r\n"), *flags)
     assert chunked.fingerprint == whole.fingerprint
     assert np.array_equal(chunked.pmi().pmi, whole.pmi().pmi)
@@ -358,7 +359,7 @@ def test_prepare_reuses_a_runs_tokenizer_and_appends_to_it(trained, text, tmp_pa
 @pytest.mark.parametrize("dataset", ["recipe", "text", "lines", "format1", "format2"])
 def test_any_dataset_comes_in_any_tokens(dataset, source, bpe, text_file, tmp_path, monkeypatch):
     monkeypatch.setitem(RECIPES, "recipe", recipes.Recipe(lambda: {"train": ["1+1=2\n" * 9]}))
-    monkeypatch.setattr(prepare, "_CHUNK", 3)  # so that ids are read back in mid-character
+    monkeypatch.setattr("nanopoly.dataset._BLOCK", 6)  # so that ids are read back in mid-character
     (tmp_path / "my.txt").write_text("Zoë\nthe cat\n" * 9, encoding="utf-8")
     places = dict(format1=ROOT / "tests/format1/data", format2=ROOT / "tests/format2/data")
     name = "recipe" if dataset == "recipe" else places.get(dataset, tmp_path / "my.txt")
@@ -494,7 +495,7 @@ def test_a_failed_download_leaves_nothing(text, tmp_path, serve, behaviour, pref
 
 @pytest.mark.parametrize("prefix", [None, 500])
 def test_a_stalled_download_ends_in_a_line(text, tmp_path, serve, prefix, monkeypatch):
-    monkeypatch.setattr(recipes, "_TIMEOUT", 0.1)
+    monkeypatch.setattr(downloads, "_TIMEOUT", 0.1)
     serve("shakespeare", text.encode(), "stalls", prefix)
     message = refusal(prepare, "shakespeare", "--out_dir", tmp_path / "data")
     assert "timed out" in message and "--source FILE" in message

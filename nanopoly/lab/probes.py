@@ -402,7 +402,7 @@ def _counts(subject: Subject, options: Namespace) -> _Rows:
     """The run's loss, beside that of a table of counts from its training text (Kneser-Ney)."""
     window, size = subject.model.config.block_size, len(subject.data.tokenizer.tokens)
     train = subject.data.splits["train"][: counts.MOST_TOKENS]
-    context = counts.best_context(train, size, window)
+    context = counts.best_context(train, subject.data.splits["val"], size, window)
     table = counts.chances(train, subject.tokens, size, context)
     own = score(subject.model, subject.tokens, window, subject.data.tokenizer)
     for label, nats in {
