@@ -13,6 +13,7 @@ _CLUTTER = re.compile(  # backups, pictures, sound, video, fonts and arrays
     r"(?i).*~|#.*#|~\$.*|.*\.(bak|backup|old|orig|rej|swp|tmp|png|jpe?g|gif|svg|webp|bmp|ico|tiff?"
     r"|heic|avif|eps|psd|mp[34]|m4a|wav|ogg|flac|mov|avi|mkv|webm|[ot]tf|woff2?|bin|np[yz]|pt|pyc)"
 )
+_JUDGED_BYTES = 1 << 20  # a binary file may begin with a long header of text
 _NOTES = re.compile(r"(?i)readme|licen[cs]e|copying")
 _DATA_FILES = (".txt", ".text", ".raw", ".tokens", *ROW_FILES)
 
@@ -59,7 +60,7 @@ def text_files(
         if _is_clutter(file):
             continue
         with open(file, "rb") as stream:
-            first_bytes = stream.peek()
+            first_bytes = stream.read(_JUDGED_BYTES)
         try:
             refuse_other_formats(file, first_bytes)
             if file.suffix.lower() in ROW_FILES:

@@ -165,6 +165,7 @@ def tree(tmp_path):
     [
         ("a.out", b"\x7fELF\2\1\1" + bytes(9000)),
         ("weights.dat", random.Random(0).randbytes(9000)),
+        ("sky.fits", b"a header " * 2000 + b"\0\0\xff"),
         ("tiny.pkl", b"\x80\x04K\x01."),
         ("old.gz", gzip.compress(random.Random(0).randbytes(9000), mtime=0)),
         ("package-lock.json", json.dumps({"name": "x" * 999}, indent=1).encode()),
