@@ -3,7 +3,7 @@
     python probe.py round --out_dir=out/quickstart
     python probe.py pmi --out_dir out/triplu_char/swiglu-seed1 out/triplu_char/triplu-seed1
 
-Several folders give a column each. The experiments are in nanopoly/lab/probes.py.
+Several folders give a column each. The experiments are in nanopoly/lab/probe_*.py.
 """
 
 import argparse
@@ -20,15 +20,24 @@ from nanopoly.checkpoint import config_of, load_checkpoint, load_model
 from nanopoly.errors import is_refusal, run_command
 from nanopoly.files import load_json, save_json
 from nanopoly.hardware import choose_device
-from nanopoly.lab.probes import PROBES, Subject
+from nanopoly.lab import probe_ablate, probe_precision, probe_states, probe_text, probe_trim
+from nanopoly.lab.probes import Subject
 from nanopoly.lab.tables import format_table
 from nanopoly.scoring import capped
 from nanopoly.tokenizer import Tokenizer
 
+PROBES = {
+    **probe_text.PROBES,
+    **probe_precision.PROBES,
+    **probe_ablate.PROBES,
+    **probe_trim.PROBES,
+    **probe_states.PROBES,
+}
+
 
 def _open_run(folder: str, options: argparse.Namespace) -> Subject:
     checkpoint = load_checkpoint(folder)
-    config, stored = checkpoint["config"], checkpoint["data"]
+    stored = checkpoint["data"]
     try:
         settings = replace(config_of(checkpoint), dataset=options.dataset or stored["folder"])
         data = prepare.dataset_for(settings, Tokenizer.from_dict(checkpoint["tokenizer"]))
@@ -40,16 +49,19 @@ def _open_run(folder: str, options: argparse.Namespace) -> Subject:
         raise ValueError(f"{data.folder} is not the data of {folder}; name that with --dataset")
     if options.split not in data.splits:
         raise ValueError(f"the dataset of {folder} has no {options.split} split")
-    cap = config["eval_tokens"] if options.eval_tokens is None else options.eval_tokens
+    cap = options.eval_tokens
+    if cap is None:
+        cap = checkpoint["config"]["eval_tokens"]
     model, _ = load_model(checkpoint, options.device, options.ffn_file)
     tokens = capped(data.splits[options.split], cap)
     return Subject(checkpoint, model.requires_grad_(False), data, tokens)
 
 
 def _whole_numbers(text: str) -> list[int]:
-    if not all(word.strip().isdecimal() for word in text.split(",")):
+    words = text.split(",")
+    if not all(word.strip().isdecimal() for word in words):
         raise argparse.ArgumentTypeError(f"expected whole numbers such as 1,2, not {text!r}")
-    return list(dict.fromkeys(map(int, text.split(","))))
+    return list(dict.fromkeys(map(int, words)))  # in their order, without repeats
 
 
 def _place_to_save(name: str) -> Path:
@@ -88,8 +100,8 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     options.bits = options.bits or [8, 4, 3, 2]
     if not all(1 <= bits <= 16 for bits in options.bits):
         raise ValueError("--bits must be from 1 to 16")
-    sizes = (options.eval_tokens or 0, options.weight_noise, options.value_noise, options.drop)
-    if not all(0 <= size < math.inf for size in sizes) or options.drop > 1:
+    amounts = (options.eval_tokens or 0, options.weight_noise, options.value_noise, options.drop)
+    if not all(0 <= amount < math.inf for amount in amounts) or options.drop > 1:
         raise ValueError("--eval_tokens and noise levels cannot be negative, nor --drop above 1")
     if options.blocks and options.probe in ("counts", "pmi", "noise", "arithmetic", "integer"):
         raise ValueError(f"--blocks does not apply to {options.probe}")
@@ -99,33 +111,45 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     return options
 
 
+def _column(folder: str, subject: Subject, options: argparse.Namespace) -> dict[str, str]:
+    torch.manual_seed(options.seed % 2**64)  # so that a column does not depend on its neighbours
+    rows = PROBES[options.probe](subject, options)
+    column = dict(tqdm(rows, folder, unit=" rows", leave=False, disable=None))
+    if options.probe in probe_text.PROBES:  # these measure no rise, so they need no baseline
+        return column
+    return {"loss as trained": f"{subject.baseline:.4f}"} | column
+
+
+def _table(columns: dict[str, dict[str, str]]) -> str:
+    labels = dict.fromkeys(label for column in columns.values() for label in column)
+    rows = []
+    for label in labels:
+        cells = {folder: column.get(label, "-") for folder, column in columns.items()}
+        rows.append({"": label} | cells)
+    return format_table(rows)
+
+
 def main(argv: list[str]) -> None:
     options = _parse(argv)
-    subjects = {folder: _open_run(folder, options) for folder in options.out_dir + options.more}
-    options.first, probe = next(iter(subjects.values())), PROBES[options.probe]
-    columns, reasons = {}, []
+    folders = options.out_dir + options.more
+    subjects = {folder: _open_run(folder, options) for folder in folders}
+    options.first = subjects[folders[0]]  # pmi compares the others with it
+    columns = {}
+    refusals = []
     for folder, subject in subjects.items():
-        torch.manual_seed(options.seed % 2**64)  # a column does not depend on its neighbours
         try:
-            shown = tqdm(probe(subject, options), folder, unit=" rows", leave=False, disable=None)
-            rows = dict(shown)
+            columns[folder] = _column(folder, subject, options)
         except ValueError as reason:
             if not is_refusal(reason):
                 raise
-            reasons.append(f"{options.probe} does not apply to {folder}: {reason}")
-            continue
-        if options.probe not in ("counts", "pmi", "arithmetic"):
-            rows = {"loss as trained": f"{subject.baseline:.4f}"} | rows
-        columns[folder] = rows
+            refusals.append(f"{options.probe} does not apply to {folder}: {reason}")
     if not columns:
-        raise ValueError("\n".join(reasons))
-    labels = dict.fromkeys(label for rows in columns.values() for label in rows)
-    table = [{"": label} | {f: columns[f].get(label, "-") for f in columns} for label in labels]
-    print(probe.__doc__, "", format_table(table), sep="\n")
+        raise ValueError("\n".join(refusals))
+    print(PROBES[options.probe].__doc__, _table(columns), sep="\n\n")
     if options.save:
         save_json(options.save, dict(probe=options.probe, command=argv, columns=columns))
-    for note in reasons:
-        print(note, file=sys.stderr)
+    for refusal in refusals:
+        print(refusal, file=sys.stderr)
 
 
 if __name__ == "__main__":
