@@ -1,6 +1,7 @@
 """Run an experiment on trained checkpoints, without changing them.
 
     python probe.py round --out_dir=out/quickstart
+    python probe.py eigen --out_dir=out/bilinear --token=h --plot=eigen.png
     python probe.py pmi --out_dir out/triplu_char/swiglu-seed1 out/triplu_char/triplu-seed1
 
 Several folders give a column each. The experiments are in nanopoly/lab/probe_*.py.
@@ -20,7 +21,14 @@ from nanopoly.checkpoint import config_of, load_checkpoint, load_model
 from nanopoly.errors import is_refusal, run_command
 from nanopoly.files import load_json, save_json
 from nanopoly.hardware import choose_device
-from nanopoly.lab import probe_ablate, probe_precision, probe_states, probe_text, probe_trim
+from nanopoly.lab import (
+    probe_ablate,
+    probe_eigen,
+    probe_precision,
+    probe_states,
+    probe_text,
+    probe_trim,
+)
 from nanopoly.lab.probes import Subject
 from nanopoly.lab.tables import format_table
 from nanopoly.scoring import capped
@@ -32,6 +40,7 @@ PROBES = {
     **probe_ablate.PROBES,
     **probe_trim.PROBES,
     **probe_states.PROBES,
+    **probe_eigen.PROBES,
 }
 
 
@@ -74,6 +83,24 @@ def _place_to_save(name: str) -> Path:
     return path
 
 
+def _check_for_eigen(options: argparse.Namespace) -> None:
+    if not options.token:
+        raise ValueError("eigen needs a next token to explain, as in --token=h")
+    if len(options.blocks or []) > 1:
+        raise ValueError("eigen reads one block at a time, as in --blocks=2")
+    if options.directions < 1:
+        raise ValueError("--directions must be at least 1")
+    if options.eval_tokens is None:
+        options.eval_tokens = probe_eigen.EVAL_TOKENS
+    if options.plot is not None:
+        path = Path(options.plot).expanduser()
+        if path.suffix != ".png" or not path.parent.is_dir():
+            raise ValueError(f"--plot needs a .png file in a folder that exists, not {path}")
+        if len(options.out_dir + options.more) > 1:
+            raise ValueError("--plot draws one run; give one folder")
+        options.plot = path
+
+
 def _parse(argv: list[str]) -> argparse.Namespace:
     formatter = argparse.RawDescriptionHelpFormatter
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=formatter)
@@ -92,6 +119,9 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     add("--value_noise", type=float, default=0.5, help="for noise (default: 0.5)")
     add("--drop", type=float, default=0.2, help="for noise (default: 0.2)")
     add("--rescale", action="store_true", help="for noise: make up for the dropped values")
+    add("--token", help="for eigen: the next token, as text")
+    add("--directions", type=int, default=3, help="for eigen: show this many (default: 3)")
+    add("--plot", metavar="FILE.png", help="for eigen: also draw it, in this file")
     add("--save", metavar="FILE.json", help="also keep the table in this file")
     add("--seed", type=int, default=1)
     add("--ffn_file", action="append", default=[], help="the code of the model's own layer, if any")
@@ -105,6 +135,10 @@ def _parse(argv: list[str]) -> argparse.Namespace:
         raise ValueError("--eval_tokens and noise levels cannot be negative, nor --drop above 1")
     if options.blocks and options.probe in ("counts", "pmi", "noise", "arithmetic", "integer"):
         raise ValueError(f"--blocks does not apply to {options.probe}")
+    if options.probe == "eigen":
+        _check_for_eigen(options)
+    elif options.token is not None or options.plot is not None:
+        raise ValueError(f"--token and --plot do not apply to {options.probe}")
     if options.save is not None:
         options.save = _place_to_save(options.save)
     options.device = choose_device(options.device)
