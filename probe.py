@@ -111,7 +111,12 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     add("--out_dir", nargs="+", action="extend", required=True, help="run folders or .pt files")
     add("--dataset", help="where the run's data is, if it has moved")
     add("--split", choices=["val", "heldout"], default="val")
-    add("--eval_tokens", type=int, help="score at most this many; 0: all (default: as the run did)")
+    default_tokens = f"as the run did; for eigen, {probe_eigen.EVAL_TOKENS}"
+    add(
+        "--eval_tokens",
+        type=int,
+        help=f"score at most this many; 0: all (default: {default_tokens})",
+    )
     add("--blocks", type=_whole_numbers, action="extend", help="only these FFNs, from 1 up: 1,2")
     add("--bits", type=_whole_numbers, action="extend", help="for round (default: 8,4,3,2)")
     add("--clip", choices=["best", "max"], default="best", help="for round (default: best)")

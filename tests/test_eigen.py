@@ -107,6 +107,7 @@ def test_eigenvalues_and_places_are_those_of_the_weights(bilinear, eigen, monkey
     model, tokenizer, tokens = opened(bilinear)
     model.norm = nn.Identity()  # so that the head's row is exactly the readout
     monkeypatch.setattr(probe, "load_model", lambda *_: (model, tokenizer))
+    monkeypatch.setattr(probe_eigen, "_SEARCHED", 128)  # more than the 64 tokens that are scored
     readout = model.head.weight[tokenizer.encode("e")[0]] - model.head.weight.mean(0)
     for number in (1, 2):  # the readout of block 1 must not pass through block 2
         ffn = model.blocks[number - 1].ffn
@@ -118,7 +119,7 @@ def test_eigenvalues_and_places_are_those_of_the_weights(bilinear, eigen, monkey
 
     inputs = []
     with ffn.register_forward_pre_hook(lambda _, args: inputs.append(args[0])):
-        model(torch.tensor(tokens[:64].tolist()).view(4, 16))
+        model(torch.tensor(tokens[:128].tolist()).view(8, 16))
     x = inputs[0].flatten(0, 1)
     term = values[order[0]] * (x @ vectors[:, order[0]]) ** 2
     places = term.abs().argsort(descending=True).tolist()

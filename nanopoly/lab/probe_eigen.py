@@ -8,6 +8,7 @@ mechanistic interpretability" (arXiv:2410.08417).
 
 from argparse import Namespace
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -19,10 +20,11 @@ from torch.nn import functional as F
 from nanopoly.lab import polynomial
 from nanopoly.lab.plots import COLOURS, tidy
 from nanopoly.lab.probes import Rows, Subject
-from nanopoly.scoring import score
+from nanopoly.scoring import capped, score
 from nanopoly.tokenizer import Tokenizer
 
-EVAL_TOKENS = 10_000  # the default; the text is read once for every row that gives a loss
+EVAL_TOKENS = 5_000  # by default the losses cover little text, as each takes a pass of its own
+_SEARCHED = 30_000  # the search for a direction's places takes one pass, so it covers at least this
 _BATCH_TOKENS = 256  # few, as each token is projected onto 64 directions of every output
 _WIDEST = 1024  # B has width³ numbers, which at this width take 4.3 GB
 _KEPT = (1, 4, 16, 64)  # the numbers of directions with which the reading is checked
@@ -42,27 +44,29 @@ def _eigen(subject: Subject, options: Namespace) -> Rows:
     values, vectors = polynomial.directions_of(Q, len(Q))
     counts = [count for count in _KEPT if count < x.shape[-1]]
     shown = values[: options.directions].tolist()
-    is_next = torch.from_numpy(subject.tokens[1:] == token)
     yield "block", str(number)
     yield "left out", "later blocks, and the norm's changes of scale"
     yield "largest eigenvalues", " ".join(f"{value:+.3g}" for value in shown)
-    yield f"{_quoted(options.token)} comes next", f"at {is_next.float().mean():.1%} of all places"
 
-    # One pass over the text notes what each direction adds, and what the FFN really adds.
-    top_terms = []
-    errors = []
+    n_searched = max(_SEARCHED, len(subject.tokens) - 1)
+    longer = replace(subject, tokens=capped(subject.data.splits[options.split], n_searched))
+    top_terms = []  # what each of the shown directions adds, at each place
+    errors = []  # what the FFN really adds, minus what its top 0, 1, 4 ... directions add
 
     def record(ffn: nn.Module, args: tuple[Tensor], output: Tensor) -> None:
         terms = polynomial.terms(_with_one(args[0].cpu()), values, vectors)  # (place, direction)
-        added = output.cpu().flatten(0, -2) @ readout
         top_terms.append(terms[:, : len(shown)].clone())
+        added = output.cpu().flatten(0, -2) @ readout
         estimates = [terms[:, :count].sum(1) for count in [0, *counts, len(values)]]
         errors.append(added - torch.stack(estimates))
 
     with ffn.register_forward_hook(record):
-        subject.baseline = _loss(subject)
+        _loss(longer)
+    is_next = torch.from_numpy(longer.tokens[1:] == token)
+    usually = f"at {is_next.float().mean():.1%} of {len(is_next):,} places"
+    yield f"{_quoted(options.token)} comes next", usually
     for n, term in enumerate(torch.cat(top_terms).T, start=1):
-        yield from _describe(subject, f"direction {n}", term, is_next)
+        yield from _describe(longer, f"direction {n}", term, is_next)
     variance, *left_over = torch.cat(errors, dim=1).var(1, correction=0)
     names = [f"the top {count}" for count in counts] + ["all"]
     for name, rest in zip(names, left_over):
