@@ -32,10 +32,11 @@ league: .venv/installed
 	$(BIN)/python -m scripts.run_league $(STAGES) --compile=true
 	$(BIN)/python -m scripts.write_results
 
-# docs/lesson.md is the source. This runs it into the notebook, and copies out the README's picture.
+# The .md files are the sources. This runs them into notebooks, and copies out the README's picture.
 lesson: .venv/for-tests
-	$(BIN)/python -m jupytext --to ipynb --set-kernel python3 docs/lesson.md
-	$(BIN)/python -m nbconvert --execute --inplace --ExecutePreprocessor.record_timing=False docs/lesson.ipynb
+	$(BIN)/python -m jupytext --to ipynb --set-kernel python3 docs/lesson.md docs/lesson2.md
+	$(BIN)/python -m nbconvert --execute --inplace --ExecutePreprocessor.record_timing=False docs/lesson.ipynb docs/lesson2.ipynb
+	$(BIN)/python -m nbconvert --coalesce-streams --inplace docs/lesson.ipynb docs/lesson2.ipynb
 	$(BIN)/python -c "import base64, nbformat, sys; \
 		[cell] = [c for c in nbformat.read('docs/lesson.ipynb', 4).cells if 'readme' in c.metadata.get('tags', [])]; \
 		sys.stdout.buffer.write(base64.b64decode(cell.outputs[0].data['image/png']))" > docs/img/why_multiply.png

@@ -1,4 +1,4 @@
-"""docs/lesson.md is the source, and `make lesson` runs it into docs/lesson.ipynb."""
+"""What both lessons share, and the first one. `make lesson` runs each .md into its .ipynb."""
 
 import ast
 import base64
@@ -8,13 +8,14 @@ import shutil
 import jupytext
 import nbformat
 import pytest
-from commands import ROOT
+from commands import ROOT, start
 from nbclient import NotebookClient
 
 from nanopoly import paired
 from nanopoly.files import load_json
 
 SOURCE, STORED = ROOT / "docs/lesson.md", ROOT / "docs/lesson.ipynb"
+both_lessons = pytest.mark.parametrize("name", ["lesson", "lesson2"])
 
 
 def tagged(notebook, tag):
@@ -31,23 +32,47 @@ def pictures(notebook):
     return [output.data["image/png"] for output in outputs if "image/png" in output.get("data", {})]
 
 
-def test_the_notebook_is_made_from_its_source():
+@both_lessons
+def test_the_notebook_is_made_from_its_source(name):
     def cells(path):
         return [(c.cell_type, c.source, c.metadata.get("tags")) for c in jupytext.read(path).cells]
 
-    assert cells(STORED) == cells(SOURCE), "run `make lesson`"
+    assert cells(ROOT / f"docs/{name}.ipynb") == cells(ROOT / f"docs/{name}.md"), (
+        "run `make lesson`"
+    )
 
 
-def test_the_notebook_is_stored_as_run_with_its_pictures():
-    notebook = nbformat.read(STORED, 4)
+@both_lessons
+def test_the_notebook_is_stored_as_run_with_its_pictures(name):
+    path = ROOT / f"docs/{name}.ipynb"
+    notebook = nbformat.read(path, 4)
     code = [cell for cell in notebook.cells if cell.cell_type == "code"]
     assert [cell.execution_count for cell in code] == list(range(1, len(code) + 1))
     assert len(pictures(notebook)) == sum("plt.show()" in cell.source for cell in code)
-    assert STORED.stat().st_size < 1_000_000
-    words = re.sub(r'"image/png": ".*"', "", STORED.read_text(encoding="utf-8"))
+    assert path.stat().st_size < 1_000_000
+    words = re.sub(r'"image/png": ".*"', "", path.read_text(encoding="utf-8"))
     assert not re.findall(r'"stderr"|[\s"\']/\w+/|\b[A-Z]:\\\\', words)  # no warning, and no path
-    picture = tagged(notebook, "readme").outputs[0].data["image/png"]
+
+
+def test_the_readmes_picture_is_the_notebooks():
+    picture = tagged(nbformat.read(STORED, 4), "readme").outputs[0].data["image/png"]
     assert (ROOT / "docs/img/why_multiply.png").read_bytes() == base64.b64decode(picture)
+
+
+@both_lessons
+def test_opened_alone_it_says_how_to_install_and_finds_a_clone_beside_it(name, tmp_path):
+    notebook = jupytext.read(ROOT / f"docs/{name}.md")
+    assert "%pip install git+URL" in notebook.cells[0].source
+    finding, _ = tagged(notebook, "setup").source.split("import matplotlib")
+    script = finding + "from nanopoly import TOP; print(TOP)"
+    folder = tmp_path / "content"
+    folder.mkdir()
+    _, error = start("-I", "-S", "-c", script, cwd=folder).communicate()  # sees nothing installed
+    assert "pip install" in error.splitlines()[-1]
+    (folder / "nanopoly").mkdir()
+    shutil.copytree(ROOT / "nanopoly", folder / "nanopoly/nanopoly")
+    found, _ = start("-E", "-S", "-c", script, cwd=folder).communicate()
+    assert found.strip() == str((folder / "nanopoly").resolve())
 
 
 # ---- The stored studies that it quotes ----
@@ -96,7 +121,7 @@ def test_the_lessons_account_is_that_of_the_stored_studies():
 
 def run_in_a_checkout(notebook, folder):
     """In a copy of the code, which the lesson must leave as it found it."""
-    skipped = shutil.ignore_patterns(".*", "__pycache__", "data", "out", "results")
+    skipped = shutil.ignore_patterns(".*", "__pycache__", "data", "out")
     shutil.copytree(ROOT, folder, ignore=skipped)
     before = set(folder.rglob("*"))
     NotebookClient(notebook, resources=dict(metadata=dict(path=folder / "docs"))).execute()
@@ -105,9 +130,6 @@ def run_in_a_checkout(notebook, folder):
 
 # A last cell, which prints what the prose relies on.
 NUMBERS = """
-def loud_share(z):
-    return (z.abs() > z.abs().max() / 4).float().mean().item()
-
 print(dict(
     ffn_share=count(block.ffn) / count(block),
     toy_weights={count(ffns[0]) for ffns in fits.values()},
@@ -115,10 +137,9 @@ print(dict(
     outside={key: [error(f, targets[key[0]], ~inside) for f in ffns] for key, ffns in fits.items()},
     alpha=layer.alpha,
     slopes=list(slopes.values()),
-    loudness=[each(tokens).std().item() for each, _, _ in fresh.values()],
+    scales=[each(tokens).std().item() for each, _, _ in fresh.values()],
     sums=sums.tolist(),
     losses=[history[-1]["val_loss"] for history in histories.values()],
-    loud_shares=[sum(loud_share(z[u]) for u in units) / len(units) for z in (a, b, c, a * b * c)],
     verdicts=list(verdicts.values()),
 ))
 """
@@ -146,7 +167,7 @@ def test_the_lesson_runs_with_no_compiler_and_its_numbers_are_right(tmp_path, mo
 
     assert round(found["alpha"]) == 13
     assert found["slopes"] == pytest.approx([1, 2, 3, 3], abs=0.15)
-    mlp, _, triplu, without_alpha = found["loudness"]
+    mlp, _, triplu, without_alpha = found["scales"]
     assert without_alpha < mlp / 10 and mlp / 1.5 < triplu < mlp * 1.5
 
     assert found["sums"] == [[20, 18, 6], [37, 14, 3], [47, 12, 1]]
@@ -155,8 +176,6 @@ def test_the_lesson_runs_with_no_compiler_and_its_numbers_are_right(tmp_path, mo
     # Loosely, since each version of Python has its own text. On 3.11, both are near 1.45.
     swiglu, triplu = found["losses"]
     assert 1.1 < swiglu < 1.8 and abs(swiglu - triplu) < 0.06
-    *factors, product = found["loud_shares"]
-    assert product < min(factors) / 2
 
     league, papers_rate, best_rates = found["verdicts"]
     assert sum(league) < 0 and sum(papers_rate) < 0 and 0 < best_rates[0] < best_rates[1]
