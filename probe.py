@@ -1,9 +1,10 @@
 """Run an experiment on trained checkpoints, without changing them.
 
     python probe.py round --out_dir=out/quickstart
+    python probe.py eigen --out_dir=out/bilinear --token=h --plot=eigen.png
     python probe.py pmi --out_dir out/triplu_char/swiglu-seed1 out/triplu_char/triplu-seed1
 
-Several folders give a column each. The experiments are in nanopoly/lab/probes.py.
+Several folders give a column each. The experiments are in nanopoly/lab/probe_*.py.
 """
 
 import argparse
@@ -20,18 +21,36 @@ from nanopoly.checkpoint import config_of, load_checkpoint, load_model
 from nanopoly.errors import is_refusal, run_command
 from nanopoly.files import load_json, save_json
 from nanopoly.hardware import choose_device
-from nanopoly.lab.probes import PROBES, Subject
+from nanopoly.lab import (
+    probe_ablate,
+    probe_eigen,
+    probe_precision,
+    probe_states,
+    probe_text,
+    probe_trim,
+)
+from nanopoly.lab.probes import Subject
 from nanopoly.lab.tables import format_table
 from nanopoly.scoring import capped
 from nanopoly.tokenizer import Tokenizer
 
+PROBES = {
+    **probe_text.PROBES,
+    **probe_precision.PROBES,
+    **probe_ablate.PROBES,
+    **probe_trim.PROBES,
+    **probe_states.PROBES,
+    **probe_eigen.PROBES,
+}
+
 
 def _open_run(folder: str, options: argparse.Namespace) -> Subject:
     checkpoint = load_checkpoint(folder)
-    config, stored = checkpoint["config"], checkpoint["data"]
+    stored = checkpoint["data"]
     try:
         settings = replace(config_of(checkpoint), dataset=options.dataset or stored["folder"])
-        data = prepare.dataset_for(settings, Tokenizer.from_dict(checkpoint["tokenizer"]))
+        tokenizer = Tokenizer.from_dict(checkpoint["tokenizer"])
+        data = prepare.dataset_for(settings, tokenizer, earlier=stored)
     except ValueError as error:
         if not is_refusal(error):
             raise
@@ -40,16 +59,19 @@ def _open_run(folder: str, options: argparse.Namespace) -> Subject:
         raise ValueError(f"{data.folder} is not the data of {folder}; name that with --dataset")
     if options.split not in data.splits:
         raise ValueError(f"the dataset of {folder} has no {options.split} split")
-    cap = config["eval_tokens"] if options.eval_tokens is None else options.eval_tokens
+    cap = options.eval_tokens
+    if cap is None:
+        cap = checkpoint["config"]["eval_tokens"]
     model, _ = load_model(checkpoint, options.device, options.ffn_file)
     tokens = capped(data.splits[options.split], cap)
     return Subject(checkpoint, model.requires_grad_(False), data, tokens)
 
 
 def _whole_numbers(text: str) -> list[int]:
-    if not all(word.strip().isdecimal() for word in text.split(",")):
+    words = text.split(",")
+    if not all(word.strip().isdecimal() for word in words):
         raise argparse.ArgumentTypeError(f"expected whole numbers such as 1,2, not {text!r}")
-    return list(dict.fromkeys(map(int, text.split(","))))
+    return list(dict.fromkeys(map(int, words)))  # in their order, without repeats
 
 
 def _place_to_save(name: str) -> Path:
@@ -62,6 +84,24 @@ def _place_to_save(name: str) -> Path:
     return path
 
 
+def _check_for_eigen(options: argparse.Namespace) -> None:
+    if not options.token:
+        raise ValueError("eigen needs a next token to explain, as in --token=h")
+    if len(options.blocks or []) > 1:
+        raise ValueError("eigen reads one block at a time, as in --blocks=2")
+    if options.directions < 1:
+        raise ValueError("--directions must be at least 1")
+    if options.eval_tokens is None:
+        options.eval_tokens = probe_eigen.EVAL_TOKENS
+    if options.plot is not None:
+        path = Path(options.plot).expanduser()
+        if path.suffix != ".png" or not path.parent.is_dir():
+            raise ValueError(f"--plot needs a .png file in a folder that exists, not {path}")
+        if len(options.out_dir + options.more) > 1:
+            raise ValueError("--plot draws one run; give one folder")
+        options.plot = path
+
+
 def _parse(argv: list[str]) -> argparse.Namespace:
     formatter = argparse.RawDescriptionHelpFormatter
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=formatter)
@@ -72,7 +112,12 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     add("--out_dir", nargs="+", action="extend", required=True, help="run folders or .pt files")
     add("--dataset", help="where the run's data is, if it has moved")
     add("--split", choices=["val", "heldout"], default="val")
-    add("--eval_tokens", type=int, help="score at most this many; 0: all (default: as the run did)")
+    default_tokens = f"as the run did; for eigen, {probe_eigen.EVAL_TOKENS}"
+    add(
+        "--eval_tokens",
+        type=int,
+        help=f"score at most this many; 0: all (default: {default_tokens})",
+    )
     add("--blocks", type=_whole_numbers, action="extend", help="only these FFNs, from 1 up: 1,2")
     add("--bits", type=_whole_numbers, action="extend", help="for round (default: 8,4,3,2)")
     add("--clip", choices=["best", "max"], default="best", help="for round (default: best)")
@@ -80,6 +125,9 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     add("--value_noise", type=float, default=0.5, help="for noise (default: 0.5)")
     add("--drop", type=float, default=0.2, help="for noise (default: 0.2)")
     add("--rescale", action="store_true", help="for noise: make up for the dropped values")
+    add("--token", help="for eigen: the next token, as text")
+    add("--directions", type=int, default=3, help="for eigen: show this many (default: 3)")
+    add("--plot", metavar="FILE.png", help="for eigen: also draw it, in this file")
     add("--save", metavar="FILE.json", help="also keep the table in this file")
     add("--seed", type=int, default=1)
     add("--ffn_file", action="append", default=[], help="the code of the model's own layer, if any")
@@ -88,44 +136,60 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     options.bits = options.bits or [8, 4, 3, 2]
     if not all(1 <= bits <= 16 for bits in options.bits):
         raise ValueError("--bits must be from 1 to 16")
-    sizes = (options.eval_tokens or 0, options.weight_noise, options.value_noise, options.drop)
-    if not all(0 <= size < math.inf for size in sizes) or options.drop > 1:
+    amounts = (options.eval_tokens or 0, options.weight_noise, options.value_noise, options.drop)
+    if not all(0 <= amount < math.inf for amount in amounts) or options.drop > 1:
         raise ValueError("--eval_tokens and noise levels cannot be negative, nor --drop above 1")
     if options.blocks and options.probe in ("counts", "pmi", "noise", "arithmetic", "integer"):
         raise ValueError(f"--blocks does not apply to {options.probe}")
+    if options.probe == "eigen":
+        _check_for_eigen(options)
+    elif options.token is not None or options.plot is not None:
+        raise ValueError(f"--token and --plot do not apply to {options.probe}")
     if options.save is not None:
         options.save = _place_to_save(options.save)
     options.device = choose_device(options.device)
     return options
 
 
+def _column(folder: str, subject: Subject, options: argparse.Namespace) -> dict[str, str]:
+    torch.manual_seed(options.seed % 2**64)  # so that a column does not depend on its neighbours
+    rows = PROBES[options.probe](subject, options)
+    column = dict(tqdm(rows, folder, unit=" rows", leave=False, disable=None))
+    if options.probe in probe_text.PROBES:  # these measure no rise, so they need no baseline
+        return column
+    return {"loss as trained": f"{subject.baseline:.4f}"} | column
+
+
+def _table(columns: dict[str, dict[str, str]]) -> str:
+    labels = dict.fromkeys(label for column in columns.values() for label in column)
+    rows = []
+    for label in labels:
+        cells = {folder: column.get(label, "-") for folder, column in columns.items()}
+        rows.append({"": label} | cells)
+    return format_table(rows)
+
+
 def main(argv: list[str]) -> None:
     options = _parse(argv)
-    subjects = {folder: _open_run(folder, options) for folder in options.out_dir + options.more}
-    options.first, probe = next(iter(subjects.values())), PROBES[options.probe]
-    columns, reasons = {}, []
+    folders = options.out_dir + options.more
+    subjects = {folder: _open_run(folder, options) for folder in folders}
+    options.first = subjects[folders[0]]  # pmi compares the others with it
+    columns = {}
+    refusals = []
     for folder, subject in subjects.items():
-        torch.manual_seed(options.seed % 2**64)  # a column does not depend on its neighbours
         try:
-            shown = tqdm(probe(subject, options), folder, unit=" rows", leave=False, disable=None)
-            rows = dict(shown)
+            columns[folder] = _column(folder, subject, options)
         except ValueError as reason:
             if not is_refusal(reason):
                 raise
-            reasons.append(f"{options.probe} does not apply to {folder}: {reason}")
-            continue
-        if options.probe not in ("counts", "pmi", "arithmetic"):
-            rows = {"loss as trained": f"{subject.baseline:.4f}"} | rows
-        columns[folder] = rows
+            refusals.append(f"{options.probe} does not apply to {folder}: {reason}")
     if not columns:
-        raise ValueError("\n".join(reasons))
-    labels = dict.fromkeys(label for rows in columns.values() for label in rows)
-    table = [{"": label} | {f: columns[f].get(label, "-") for f in columns} for label in labels]
-    print(probe.__doc__, "", format_table(table), sep="\n")
+        raise ValueError("\n".join(refusals))
+    print(PROBES[options.probe].__doc__, _table(columns), sep="\n\n")
     if options.save:
         save_json(options.save, dict(probe=options.probe, command=argv, columns=columns))
-    for note in reasons:
-        print(note, file=sys.stderr)
+    for refusal in refusals:
+        print(refusal, file=sys.stderr)
 
 
 if __name__ == "__main__":

@@ -120,7 +120,8 @@ def changes_since(
     if saved["data"]["fingerprint"] != data.fingerprint:
         raise ValueError(
             f"cannot resume: the dataset has changed ({config.dataset} does not hold the text or "
-            f"tokens that {saved['config']['dataset']} did); restore it, or train from scratch"
+            f"tokens that {saved['config']['dataset']} did); restore it, or give "
+            f"--dataset={saved['data']['folder']}"
         )
     # A setting that is newer than the run was at its default. A dataclass keeps those on its class.
     model_defaults = vars(type(model.config))

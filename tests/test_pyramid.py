@@ -308,7 +308,9 @@ def test_inductor_matches_loops():
 def test_both_model_files_hold_one_fast_path():
     """So what tests/test_shapes.py shows of its copy holds here too."""
     sources = [inspect.getsource(sys.modules[file]) for file in ("model_shapes", "model_pyramid")]
-    theirs, ours = (re.split("- The fast form of a sweep|- Reading and checking", text)[1] for text in sources)
+    theirs, ours = (
+        re.split("- The fast form of a sweep|- Reading and checking", text)[1] for text in sources
+    )
     assert theirs == ours and "class _Fused" in ours
 
 
