@@ -106,7 +106,7 @@ def norms(model: Any) -> list[nn.Module]:
     outside_ffns = {name: part for name, part in model.named_modules() if ".ffn." not in name}
     # A class of the user's own is a norm if any one of them is named as a norm.
     named = (type(part) for name, part in outside_ffns.items() if name.endswith("norm"))
-    classes = nn.RMSNorm, *(cls for cls in named if cls is not nn.Identity)
+    classes: Any = nn.RMSNorm, *(cls for cls in named if cls is not nn.Identity)
     found = {
         name: part
         for name, part in model.named_modules()
