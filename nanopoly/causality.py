@@ -43,7 +43,9 @@ def refuse_reading_ahead(model: Any, step: int) -> None:
         before = _calls(model, ids, mode, watched)
         for cut in cuts:
             changed_ids = ids.clone()
-            changed_ids[:, cut:] = (ids[:, cut:] + 1) % vocab_size
+            # We change the last row alone. Experts with a limited capacity take the tokens row
+            # by row, so one row's late tokens can fairly crowd out the next row's early ones.
+            changed_ids[-1, cut:] = (ids[-1, cut:] + 1) % vocab_size
             after = _calls(model, changed_ids, mode, watched)
             if any(_moved(before[name][1], after[name][1], cut) for name in before):
                 part = _part_at_fault(model, ids, changed_ids, mode, cut)

@@ -24,7 +24,8 @@ def build_optimizers(model: nn.Module, config: Config) -> list[torch.optim.Optim
         {"params": [p for p in for_adamw if p in decayed]},
         {"params": [p for p in for_adamw if p not in decayed], "weight_decay": 0.0},
     ]
-    adamw = torch.optim.AdamW(groups, weight_decay=config.weight_decay, fused=True)
+    fused = not any(p.is_complex() for p in for_adamw)  # the fast kernel takes only real numbers
+    adamw = torch.optim.AdamW(groups, weight_decay=config.weight_decay, fused=fused)
     return [adamw, Muon(for_muon, stacks, config.weight_decay)] if stacks else [adamw]
 
 

@@ -41,6 +41,12 @@ def parameters(model: Any, *kinds: str, within: str = "") -> dict[str, Tensor]:
     }
 
 
+def ffn_block(name: str) -> int | None:
+    """The number of the block whose FFN holds this parameter or module, if any does."""
+    match = re.match(r"blocks\.(\d+)\.ffn\.", name)
+    return int(match[1]) if match else None
+
+
 def is_linear(module: nn.Module, name: str) -> bool:
     """Whether this parameter is the matrix of an nn.Linear."""
     return name.rpartition(".")[2] == "weight" and isinstance(_owner(module, name), nn.Linear)
@@ -57,7 +63,7 @@ def declared_roles(model: nn.Module) -> dict[str, Role]:
 def _declared_role(model: nn.Module, name: str) -> Role:
     owner = _owner(model, name)
     if is_linear(model, name):
-        kind = _named_projection(name) if ".ffn." in name else None
+        kind = None if ffn_block(name) is None else _named_projection(name)
         return Role(kind or "matrix", axis=0 if kind == "proj_out" else 1)
     if isinstance(owner, nn.Embedding | nn.EmbeddingBag):
         return Role("embedding")
@@ -195,7 +201,7 @@ def stacks(model: Any) -> list[tuple[str, Stack]]:
         if role.kind == "matrix":
             stack_name = name.removesuffix(".weight")
         else:
-            stack_name = f"{name.partition('.ffn.')[0]}.ffn.{role.kind}"
+            stack_name = f"blocks.{ffn_block(name)}.ffn.{role.kind}"
         shared = 0 if role.kind == "proj_out" else 1
         stack = found.setdefault((stack_name, p.size(role.axis)), Stack({}, shared))
         stack.axes[p] = role.axis

@@ -349,7 +349,7 @@ class Run:
         return scores
 
     def _save(self) -> None:
-        total = torch.stack([p.sum() for p in self.model.parameters()]).sum().item()
+        total = torch.stack([p.sum().abs() for p in self.model.parameters()]).sum().item()
         if not math.isfinite(total):
             raise _Diverged(total)
         if self.machine.rank > 0:

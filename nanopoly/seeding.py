@@ -46,16 +46,24 @@ class Record:
 
 
 @contextmanager
-def recording() -> Iterator[Record]:
-    """Build the model inside this block."""
+def recording(presets: list[dict[str, Tensor]]) -> Iterator[Record]:
+    """Build the model inside this block.
+
+    When it is built a second time, `presets` has the values that each reset should leave behind.
+    """
     record = Record()
 
     def recorded(method: Callable) -> Callable:
         @wraps(method)
-        def reset_parameters(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        def reset_parameters(module: nn.Module, *args: Any, **kwargs: Any) -> None:
             call = partial(method, module, *args, **kwargs)
+            number = len(record.resets)
             record.resets.append(Reset(module, call, torch.get_rng_state()))
-            return call()
+            call()
+            preset = presets[number] if number < len(presets) else {}
+            for name, p in module.named_parameters():
+                if name in preset and preset[name].shape == p.shape:
+                    p.data.copy_(preset[name])
 
         return reset_parameters
 
@@ -64,7 +72,7 @@ def recording() -> Iterator[Record]:
             for p in layer.parameters():
                 if nn.parameter.is_lazy(p):
                     raise ValueError("a layer cannot use lazy modules; give each one its sizes")
-                record.from_layer[p] = p.detach().clone()
+                record.from_layer.setdefault(p, p.detach().clone())
 
     with ExitStack() as undo:
         for cls in set(_subclasses(nn.Module)):
@@ -97,6 +105,15 @@ def _empty_tensors_hold_nan() -> Iterator[None]:
         settings.fill_uninitialized_memory = fills
 
 
+def names_by_reset(model: nn.Module, record: Record) -> list[dict[str, str]]:
+    """For each reset, the name of each parameter in its module, and that in the whole model."""
+    names = {p: name for name, p in model.named_parameters()}
+    return [
+        {local: names[p] for local, p in reset.module.named_parameters() if p in names}
+        for reset in record.resets
+    ]
+
+
 def new_defaults(model: nn.Module, record: Record, seed: int) -> dict[Tensor, Tensor]:
     """New values, seeded by name, for each parameter that still holds what a reset gave it."""
     names = {module: name for name, module in model.named_modules()}
@@ -124,13 +141,15 @@ def _result_of(reset: Reset) -> dict[Tensor, Tensor]:
 
 
 def drawn_like(record: Record, linear: Callable[[int, int], nn.Linear]) -> set[Tensor]:
-    """The weights that hold exactly what a plain linear(n_in, n_out) would have drawn for them."""
+    """The parameters that hold exactly what a plain linear(n_in, n_out) would have drawn."""
     found: set[Tensor] = set()
     for reset in record.resets:
-        weight = dict(reset.module.named_parameters(recurse=False)).get("weight")
-        if weight is not None and isinstance(reset.module, nn.Linear | nn.Conv1d):
-            matrix = weight.flatten(1)
-            torch.set_rng_state(reset.random_state)
-            if torch.equal(matrix, linear(matrix.size(1), matrix.size(0)).weight):
-                found.add(weight)
+        own = dict(reset.module.named_parameters(recurse=False))
+        if "weight" not in own or not isinstance(reset.module, nn.Linear | nn.Conv1d):
+            continue
+        n_out, n_in = own["weight"].flatten(1).shape
+        torch.set_rng_state(reset.random_state)
+        for name, plain in linear(n_in, n_out).named_parameters():
+            if name in own and torch.equal(own[name].flatten(), plain.flatten()):
+                found.add(own[name])
     return found

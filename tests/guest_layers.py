@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import torch
 import torch.utils.checkpoint
 from torch import nn
@@ -396,3 +397,52 @@ class FromAConfig(Apart):
 class WithItsLoss(Declared):
     def forward(self, x):
         return super().forward(x), x.square().mean()
+
+
+class Phases(Apart):
+    def __init__(self, n):
+        super().__init__(n, 64)
+        self.up, self.gate = nn.Linear(n, 64), nn.Linear(n, 64)
+        self.reset_parameters()
+
+    def reset_parameters(self):
+        nn.init.uniform_(self.up.bias, -math.pi, math.pi)
+
+
+class Mirrored(Apart):
+    def __init__(self, n):
+        super().__init__(n, 64)
+        self.down.weight.data.copy_(self.up.weight.T)
+
+
+class Pruned(Apart):
+    def __init__(self, n):
+        super().__init__(n, 64)
+        self.register_buffer("mask", torch.ones(n))
+
+    def set_step(self, step, seed, block):
+        self.mask[: min(step or 0, 50)] = 0
+
+    def forward(self, x):
+        return super().forward(self.mask * x)
+
+
+class Switch(Experts):
+    """Each expert takes only the first tokens of the batch that choose it (Fedus et al. 2021)."""
+
+    def forward(self, x):
+        tokens = x.flatten(0, -2)
+        (shares, chosen), y = self.router(tokens).softmax(-1).max(-1), torch.zeros_like(tokens)
+        for number, expert in enumerate(self.experts):
+            rows = (chosen == number).nonzero()[: len(tokens) // 4, 0]
+            y[rows] = shares[rows, None] * expert(tokens[rows])
+        return y.view_as(x)
+
+
+class Spectral(Apart):
+    def __init__(self, n):
+        super().__init__(n, 8)
+        self.filter = nn.Parameter(torch.tensor(np.random.rand(n // 2 + 1), dtype=torch.cfloat))
+
+    def forward(self, x):
+        return super().forward(torch.fft.irfft(torch.fft.rfft(x) * self.filter))

@@ -100,6 +100,18 @@ def test_nanogpts_own_way_is_kept_exactly_even_when_it_looks_like_the_default(st
     assert {role.start for role in model.roles.values()} == {"the model's"}
 
 
+def test_a_head_that_is_copied_from_the_embedding_stays_its_copy():
+    mine(before(END_OF_GPT, "self.head.weight.data.copy_(self.tokens.weight)"))
+    assert torch.equal(built().head.weight, built("triplu").tokens.weight)
+
+
+def test_a_block_outside_the_list_of_blocks_trains(tiny):
+    coda = before(END_OF_GPT, "self.coda = _Block(config, ffn_options[-1])")
+    mine(coda, ("self.head(self.norm(x))", "self.head(self.norm(self.coda(x)))"))
+    run(train, *tiny, "--model=mine", "--optimizer=muon", "--out_std=0")
+    assert load_checkpoint("out/run")["model"]["coda.ffn.proj_out.weight"].any()
+
+
 def test_a_reset_that_scales_what_was_there_is_not_applied_twice():
     method = "    def reset_parameters(self):\n        self.proj_in.weight.data.mul_(5)\n\n"
     forward = "    def forward(self, x: Tensor) -> Tensor:\n        a, b, c ="

@@ -134,6 +134,22 @@ def test_an_expert_that_gets_no_tokens_has_no_role():
     assert (found["down.weight"], found["rare.down.weight"]) == ("proj_out", "unknown")
 
 
+def test_only_a_bias_that_torch_drew_is_zeroed():
+    layer = built("Phases").blocks[0].ffn
+    assert layer.up.bias.std() > 1.5 and not layer.gate.bias.any()
+
+
+def test_a_weight_that_is_copied_from_another_stays_its_copy():
+    layer = built("Mirrored", host=dict(out_std=0)).blocks[0].ffn
+    assert torch.equal(layer.down.weight, layer.up.weight.T)
+    assert layer.up.weight.std().item() == pytest.approx(0.02, rel=0.05)
+
+
+@pytest.mark.parametrize("rescale", [False, 1])
+def test_trying_a_layer_out_does_not_advance_its_schedule(rescale):
+    assert built("Pruned", rescale=rescale).blocks[0].ffn.mask.all()
+
+
 def test_a_router_is_a_matrix_by_itself():
     found = kinds(built("Experts"))
     assert (found["router.weight"], found["experts.2.up.weight"]) == ("matrix", "proj_in")
@@ -151,8 +167,8 @@ def test_a_pasted_layer_that_does_not_fit_is_refused_in_a_line(tiny, ffn, cause)
     assert cause in refusal(train, *tiny, f"--ffn={ffn}", "--out_std=0")
 
 
-@pytest.mark.parametrize("name", ["NoisyExperts", "Counting"])
-def test_noise_and_counters_are_not_taken_for_reading_ahead(tiny, name):
+@pytest.mark.parametrize("name", ["NoisyExperts", "Counting", "Switch", "Spectral"])
+def test_unusual_layers_are_not_taken_for_reading_ahead_and_train_repeatably(tiny, name):
     for interval in (1, 6):
         run(
             train,
