@@ -1,7 +1,5 @@
 """How a command fails: a mistake that we check for in a line, anything else with its traceback."""
 
-import atexit
-import gc
 import io
 import os
 import re
@@ -54,7 +52,6 @@ def is_library(path: str | Path) -> bool:
 def run_command(main: Callable[[list[str]], None]) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a pipe on Windows would be in cp1252
         sys.stdout.reconfigure(encoding="utf-8", errors="replace", line_buffering=True)
-    atexit.register(gc.freeze)  # or Python would spend a second at exit collecting torch's objects
     try:
         try:
             main(sys.argv[1:])

@@ -801,3 +801,10 @@ def test_a_layer_that_needs_compiling_at_every_step_is_reported(tiny, tmp_path, 
     result = json.loads((tmp_path / "result.json").read_text())
     assert len(graphs_run) == 8 and "not compiled (the model changes" in capsys.readouterr().out
     assert not result["compiled"] and result["seconds"] < result["compile_seconds"]
+
+
+@pytest.mark.slow
+def test_a_run_exits_cleanly(tiny, tmp_path):
+    """With torch 2.16, objects that outlive the collector make Triton report leaks at exit."""
+    process = start("train.py", *tiny, f"--out_dir={tmp_path}")
+    assert process.communicate()[1] == "" and process.returncode == 0
