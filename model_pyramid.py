@@ -1014,36 +1014,42 @@ class _Transpose(torch.autograd.Function):
 
 
 class _Polynomial(nn.Module):
-    """Adds up terms (w, sweep, line, j, k, ...):  y[sweep, line] += weight[w] h[j] h[k] ...
+    """Any sweep, from a list of its terms. The term (w, sweep, line, j, k, ...) stands for
 
-    The formula gathers and scatters tensors of tokens x terms. Three changes make it fast:
+        y[sweep, line] += weight[w] h[j] h[k] ...
 
-    1. Fold. h[j] h[k] is h[k] h[j], and the sweeps of a simplex need the same products on the same
-       line. So each line lists its distinct products once, with one summed coefficient a sweep.
-    2. Tokens last. One index then fetches a whole vector of tokens.
-    3. Never scatter. The backward pass has its own table, of the products that each h[j] is in.
-       Every pass is then "look up, multiply, sum", which torch.compile fuses into one loop, and
-       only h is kept between the passes.
+    The plain formula builds tensors with an entry for every token and term. We save that in 3 ways:
+
+    1. Folding. h[j] h[k] equals h[k] h[j], and a shape's sweeps need the same products on the same
+       line. So each line lists its distinct products once, with one coefficient for each sweep.
+    2. Tokens go last in memory, so that one index fetches a whole vector of tokens.
+    3. Nothing is scattered. The backward pass has its own table, of the products that use each
+       h[j]. So every pass only looks up, multiplies and sums, which torch.compile makes one loop.
     """
 
     def __init__(self, list_terms: Callable[..., Tensor], *shape: Any) -> None:
         super().__init__()
         fold, factors, self.lengths, uses, self.use_lengths = _sweep_tables(list_terms, *shape)
-        self.fold, self.factors, self.uses = _Gather(*fold), _Table(factors), _Table(uses)
-        self.kept: tuple[Tensor, list] | None = None  # see decode
+        self.fold = _Gather(*fold)
+        self.factors = _Table(factors)
+        self.uses = _Table(uses)
+        self.kept: tuple[Tensor, list] | None = None  # decode's last weights, and their tables
 
     def forward(self, h: Tensor, weight: Tensor) -> Tensor:
         """(..., side) -> (..., sweeps * lines)"""
-        tokens, factors = _wide(h).reshape(-1, h.size(-1)), self.factors(h)
+        tokens = _wide(h).reshape(-1, h.size(-1))
         weight = weight.flatten().to(tokens.dtype)
+        factors = self.factors(h)
         with torch.autocast(h.device.type, enabled=False):
             if torch.compiler.is_compiling():
                 bands = [_few_bands(n, tokens) for n in (self.lengths, self.use_lengths)]
                 y = _Fused.apply(tokens, self.folded(weight), factors, self.uses(h), bands)
             elif len(tokens) == 1 and h.is_cpu and not torch.is_grad_enabled():
                 y = self.decode(tokens[0], weight)
-            else:  # as many lines at a time as the cache holds, or as keep a GPU busy
-                rows = max((2**18 if h.is_cpu else 2**26) // (factors.size(1) * len(tokens)), 1)
+            else:
+                # Take as many lines at a time as a CPU's cache holds, or as keep a GPU busy.
+                most_products = 2**18 if h.is_cpu else 2**26
+                rows = max(most_products // (factors.size(1) * len(tokens)), 1)
                 y = _Banded.apply(tokens, self.folded(weight), factors, _bands(self.lengths, rows))
         return y.view(*h.shape[:-1], y.size(-1)).to(h.dtype)
 
@@ -1052,16 +1058,17 @@ class _Polynomial(nn.Module):
         return _stored(self.fold(weight)).view(len(self.lengths), max(self.lengths), -1)
 
     def decode(self, h: Tensor, weight: Tensor) -> Tensor:
-        """For one token, folding is most of the work: so it is kept until a weight changes."""
+        """One token. Folding would be most of the work, so we keep it until a weight changes."""
         if self.kept is None or self.kept[0].dtype != h.dtype or not self.kept[0].equal(weight):
-            w, j = self.folded(weight).mT, self.factors(h).permute(2, 0, 1)  # products last
+            folded = self.folded(weight).mT  # (line, sweep, product)
+            factors = self.factors(h).permute(2, 0, 1)  # (factor, line, product)
             bands = _few_bands(self.lengths, h)
-            tables = [(_copy(w[a:b, :, :n]), _copy(j[:, a:b, :n])) for a, b, n in bands]
+            tables = [(_copy(folded[a:b, :, :n]), _copy(factors[:, a:b, :n])) for a, b, n in bands]
             self.kept = weight.clone(), tables
-        y = [
-            _product(h.index_select(0, j) for j in factors.flatten(1)).view(len(w), 1, -1) @ w.mT
-            for w, factors in self.kept[1]
-        ]
+        y = []
+        for folded, factors in self.kept[1]:
+            products = _product(h.index_select(0, j) for j in factors.flatten(1))
+            y.append(products.view(len(folded), 1, -1) @ folded.mT)  # (line, 1, sweep)
         return torch.cat(y)[:, 0].T.flatten()
 
 
@@ -1075,7 +1082,8 @@ def _sweep_tables(list_terms: Callable[..., Tensor], *shape: Any) -> tuple:
         table = _group(line, factors, int(line.max()) + 1, 0)
         slots = table.size(0) * table.size(1)
         slot = line * table.size(1) + _place_in_run(line)  # where each product lies in that table
-        fold, uses = _fold(terms, slot[product], slots), _uses(slot, line, factors, slots)
+        fold = _fold(terms, slot[product], slots)
+        uses = _uses(slot, line, factors, slots)
         return fold, table, line.bincount().tolist(), uses, factors.flatten().bincount().tolist()
 
 
@@ -1108,14 +1116,19 @@ _Bands = list[tuple[int, int, int]]
 
 
 def _bands(lengths: list[int], rows: int) -> _Bands:
-    """Cut a padded table into (first row, end row, columns in use), to skip most of the padding."""
+    """Cut a padded table into bands of rows, so that most of its padding can be skipped.
+
+    Each band is (a, b, n): it runs from row a to row b, and its longest row has n entries.
+    """
     return [(a, a + rows, max(lengths[a : a + rows])) for a in range(0, len(lengths), rows)]
 
 
 def _few_bands(lengths: list[int], tokens: Tensor) -> _Bands:
     """Each band is one more loop to compile, so cut only where that saves real work."""
     padded = max(lengths) * len(lengths)
-    count = 3 if padded > 1.5 * sum(lengths) > 500 else 1
+    is_mostly_padding = padded > 1.5 * sum(lengths)
+    is_large = 1.5 * sum(lengths) > 500
+    count = 3 if is_mostly_padding and is_large else 1
     if not tokens.is_cpu:  # a GPU kernel with 2^31 products or more would count them in 64 bits
         count = max(count, padded * len(tokens) // 2**30)
     return _bands(lengths, math.ceil(len(lengths) / count))
@@ -1136,14 +1149,13 @@ class _Fused(torch.autograd.Function):
         ctx.parts = 2 if folded.size(2) == 1 else 1
         blocks = _to_blocks(h, ctx.parts)
         ctx.save_for_backward(blocks, folded, factors, uses)
-        y = [
-            [
-                _times(w[a:b, :n, None], part, factors[a:b, :n]).sum(2)
-                for w in folded.unbind(2)
-                for a, b, n in ctx.bands
-            ]
-            for part in blocks.chunk(ctx.parts, 2)
-        ]
+        y = []
+        for part in blocks.chunk(ctx.parts, 2):
+            sums = []
+            for w in folded.unbind(2):  # the coefficients of one sweep
+                for a, b, n in ctx.bands:
+                    sums.append(_times(w[a:b, :n, None], part, factors[a:b, :n]).sum(2))
+            y.append(sums)
         return _from_blocks(y, len(h))
 
     @staticmethod
@@ -1151,7 +1163,8 @@ class _Fused(torch.autograd.Function):
         h, folded, factors, uses = ctx.saved_tensors
         g = _to_blocks(grad, ctx.parts).chunk(folded.size(2), 1)  # one for each sweep
         weights = _stored(F.pad(folded.flatten(0, 1), (0, 0, 0, 1))[uses[..., 0]])
-        run = len(h) if len(h) % 16 else 16  # blocks summed at a time, while the cache holds them
+        # We sum 16 blocks at a time where that divides evenly, so that they stay in the cache.
+        run = len(h) if len(h) % 16 else 16
 
         def d_folded(a: int, b: int, n: int) -> Tensor:
             terms = [_times(gs[:, a:b, None], h, factors[a:b, :n]) for gs in g]
@@ -1212,7 +1225,8 @@ class _Banded(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, h: Tensor, folded: Tensor, factors: Tensor, bands: _Bands) -> Tensor:
         ctx.save_for_backward(h, folded, factors)
-        h, ctx.bands = h.T.contiguous(), bands  # (feature, token)
+        ctx.bands = bands
+        h = h.T.contiguous()  # (feature, token)
         y = [
             folded[a:b, :n].mT @ _product(F.embedding(j, h) for j in factors[a:b, :n].unbind(2))
             for a, b, n in bands
@@ -1240,7 +1254,7 @@ class _Banded(torch.autograd.Function):
 
 
 def _needs_formula(x: Tensor) -> bool:
-    """The fast paths are plain forward and backward passes, over a known number of real tokens."""
+    """Whether the fast forms cannot run. They need an ordinary pass over some real tokens."""
     transformed = torch._C._are_functorch_transforms_active()  # torch.func's grad, vmap, jvp ...
     # In torch 2.10 and 2.11, is_exporting() is true under torch.compile too, and its flag is not.
     exporting = getattr(torch.compiler, "_is_exporting_flag", torch.compiler.is_exporting())
@@ -1248,19 +1262,20 @@ def _needs_formula(x: Tensor) -> bool:
 
 
 class _Table(nn.Module):
-    """A tensor that follows from a layer's arguments. table(x) gives it on x's device.
+    """A tensor that follows from a layer's arguments. Calling table(x) gives it on x's device.
 
-    It is made on the CPU, and is no buffer: loaders that build a model on the meta device, as
-    from_pretrained does, would leave a buffer as uninitialised memory. It is never float64, which
-    Apple's GPUs lack.
+    It is not a buffer, because a loader that builds a model on the meta device, as from_pretrained
+    does, would leave a buffer uninitialised. It is never float64, which Apple's GPUs lack.
     """
 
     def __init__(self, values: Tensor) -> None:
         super().__init__()
         self.values = values
 
-    def _apply(self, move: Callable, recurse: bool = True) -> Any:  # torch's .to() and .to_empty()
-        self(move(torch.empty(1, device=self.values.device)))
+    def _apply(self, move: Callable, recurse: bool = True) -> Any:
+        """Torch calls this in .to(). We follow to the new device, but keep our own dtype."""
+        moved = move(torch.empty(1, device=self.values.device))
+        self(moved)
         return self
 
     def forward(self, x: Tensor) -> Tensor:
@@ -1329,19 +1344,22 @@ class _AddRows(torch.autograd.Function):
 
 
 def _stored(x: Tensor) -> Tensor:
-    """x, row by row in memory. Without as_strided the compiler would optimise the copy away."""
+    """x, stored row by row. Without as_strided, the compiler would optimise this copy away."""
     x = x.contiguous()
     return x.as_strided(x.shape, x.stride())
 
 
 def _copy(x: Tensor) -> Tensor:
-    """What a Function returns. contiguous() may copy nothing, and torch 2.11 compiles a Function
-    that returns an alias of its own intermediate to a gradient of zero (pytorch issue 180642)."""
+    """A real copy, for an autograd Function to return. contiguous() may copy nothing.
+
+    If a Function returns an alias of one of its own intermediates, torch 2.11 compiles its gradient
+    to zero (pytorch issue 180642).
+    """
     return x.clone(memory_format=torch.contiguous_format)
 
 
 def _wide(x: Tensor) -> Tensor:
-    """At least float32: long sums of products need it, and so do FFTs."""
+    """x in at least float32. Long sums of products need that precision, and so do FFTs."""
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 

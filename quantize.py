@@ -20,15 +20,19 @@ def main(argv: list[str]) -> None:
     add("--ffn_file", action="append", default=[], help="the code of the model's own layer, if any")
     args = parser.parse_args(argv)
 
-    saved, source = load_checkpoint(args.out_dir), Path(args.out_dir).expanduser()
+    source = Path(args.out_dir).expanduser()
+    saved = load_checkpoint(source)
+    bits = saved["config"]["weight_bits"]
     if "packed" in saved:
         raise ValueError(f"{source} is packed already")
-    if not 1 <= (bits := saved["config"]["weight_bits"]) <= 8:
+    if not 1 <= bits <= 8:
         raise ValueError(f"packing needs a run with --weight_bits from 1 to 8, not {bits:g}")
-    precise = saved | {"config": saved["config"] | {"weight_bits": 0}}
-    model, _ = load_model(precise, ffn_file=args.ffn_file)
+    unrounded = saved | {"config": saved["config"] | {"weight_bits": 0}}  # pack() does the rounding
+    model, _ = load_model(unrounded, ffn_file=args.ffn_file)
+
+    # Tied weights have two names. Going by the tensor, we pack and store them only once.
     by_id = {id(p): pack(p, bits) for p in to_round(model).values()}
-    tensors = model.state_dict(keep_vars=True)  # tied weights have two names, and are stored once
+    tensors = model.state_dict(keep_vars=True)
     packed = {name: by_id[id(p)] for name, p in tensors.items() if id(p) in by_id}
     floats = {name: tensor for name, tensor in saved["model"].items() if name not in packed}
     kept = {key: saved[key] for key in saved if key not in ("format", "optimizers", "progress")}

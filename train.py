@@ -6,8 +6,8 @@
     python train.py config/quickstart.py --init_from=out/quickstart --dataset=my.txt --out_dir=mine
     torchrun --standalone --nproc_per_node=2 train.py config/triplu_bpe.py
 
-Batches, dropout and the learning rate are functions of the seed and the step alone. That is what
-pairs two arms of a study, and what makes resuming exact.
+A step's batch, dropout and learning rate depend only on the seed and the step's number.
+So two runs with one seed can be compared fairly, and a resumed run continues exactly.
 """
 
 import inspect
@@ -34,21 +34,23 @@ from nanopoly.start import can_resume, starting_point, stored_result
 
 def train(config: Config) -> dict[str, Any]:
     """Run `config` to its end, and return what result.json holds."""
-    start = starting_point(config, inspect.getfile(train))  # loads any checkpoint to go on from
+    start = starting_point(config, inspect.getfile(train))  # loads a checkpoint, if one is named
     config = start.config
     data = prepare.dataset_for(config, start.tokenizer, start.earlier_data)
     model = build_model(config, len(data.tokenizer.tokens), start.saved)
     machine = hardware.choose_machine(config, model, start.saved)  # device, precision, compiler
-    forward = machine.speed_up(with_few_bits(model, config))
+    forward = machine.speed_up(with_few_bits(model, config))  # the model, as training calls it
     optimizers = build_optimizers(model, config)  # AdamW, and maybe Muon
 
-    # However the loop is left, its last finished step is saved. A `break` is an early stop.
+    # However the loop ends, even by an error, `run` saves the last finished step.
     with open_run(start, data, model, optimizers, machine) as run:
         for step in run.counted(range(run.step, config.max_iters)):
-            # Seeded by the step, so that dropout is the same in a run that was resumed.
-            torch.manual_seed(zlib.crc32(f"{config.seed} {step} {machine.rank}".encode()))
-            model.set_step(step)  # for layers that change as training goes
-            x, y = map(machine.take_rows, get_batch(data.splits["train"], step, config))
+            # Each step has a seed of its own, so that a resumed run draws the same dropout.
+            step_seed = zlib.crc32(f"{config.seed} {step} {machine.rank}".encode())
+            torch.manual_seed(step_seed)
+            model.set_step(step)  # some layers change as training goes
+            x, y = get_batch(data.splits["train"], step, config)
+            x, y = machine.take_rows(x), machine.take_rows(y)  # this process's rows, on its device
 
             learning_rate = learning_rate_at(step, config)
             for optimizer in optimizers:
@@ -56,16 +58,19 @@ def train(config: Config) -> dict[str, Any]:
                     group["lr"] = learning_rate
                     group["betas"] = beta1_at(step, config), config.beta2
 
+            # This inner loop runs once, unless gradient_accumulation_steps is above 1.
             mean_loss = torch.zeros((), device=machine.device)
-            for row in range(0, len(x), config.batch_size):  # once, unless gradients accumulate
-                rows = slice(row, row + config.batch_size)
-                forward.require_backward_grad_sync = rows.stop >= len(x)  # torchrun: once a step
+            for first_row in range(0, len(x), config.batch_size):
+                rows = slice(first_row, first_row + config.batch_size)
+                # Under torchrun, the processes exchange gradients only after the last rows.
+                forward.require_backward_grad_sync = rows.stop >= len(x)
                 with machine.autocast():
                     logits = forward(x[rows])  # (batch_size, block_size, vocab_size)
                 loss = F.cross_entropy(logits.flatten(0, 1).float(), y[rows].flatten())
-                share = len(logits) / len(x)
+                share = len(logits) / len(x)  # of the step's rows
                 mean_loss += share * loss.detach()  # what is reported
-                (share * (loss + aux_loss(model))).backward()  # what is trained
+                loss = loss + aux_loss(model)  # a layer may add a loss of its own
+                (share * loss).backward()
 
             norm = torch.nn.utils.clip_grad_norm_(model.parameters(), config.grad_clip or math.inf)
             for optimizer in optimizers:
@@ -73,31 +78,36 @@ def train(config: Config) -> dict[str, Any]:
                 optimizer.zero_grad()
 
             run.log(step, mean_loss, norm)
-            if (step + 1) % config.eval_interval == 0:  # and always once the loop has ended
+            if (step + 1) % config.eval_interval == 0:  # `run` also evaluates after the last step
                 run.evaluate()  # which saves, and returns the scores
             run.exit_if_asked()  # by Ctrl-C, or by a cluster's scheduler
     return run.result
 
 
 def get_batch(tokens: np.ndarray, step: int, config: Config) -> tuple[Tensor, Tensor]:
-    """All the inputs and targets of a step, each (batch_size × accumulation, block_size)."""
+    """All the inputs and targets of a step. Each is (rows, block_size)."""
     rows = config.batch_size * config.gradient_accumulation_steps
-    places = len(tokens) - config.block_size
-    if config.even_batches:  # strides of the golden ratio spread out, where random draws clump
-        strides = (step * rows + np.arange(rows)[:, None]) * (math.sqrt(5) - 1) / 2
-        starts = ((np.random.default_rng(config.seed).random() + strides) % 1 * places).astype(int)
+    places = len(tokens) - config.block_size  # at which a window can start
+    if config.even_batches:
+        # Random windows clump. If each starts a golden ratio of the text after the last, wrapping
+        # around, they cover the text evenly however many there are.
+        window_numbers = step * rows + np.arange(rows)
+        offset = np.random.default_rng(config.seed).random()
+        fractions = (offset + window_numbers * (math.sqrt(5) - 1) / 2) % 1
+        starts = (fractions * places).astype(int)
     else:
-        starts = np.random.default_rng([config.seed, step]).integers(places, size=(rows, 1))
-    windows = torch.from_numpy(tokens[starts + np.arange(config.block_size + 1)].astype(np.int64))
+        starts = np.random.default_rng([config.seed, step]).integers(places, size=rows)
+    indices = starts[:, None] + np.arange(config.block_size + 1)
+    windows = torch.from_numpy(tokens[indices].astype(np.int64))
     return windows[:, :-1], windows[:, 1:]
 
 
 def learning_rate_at(step: int, config: Config) -> float:
-    """The rate of update number `step`, counted from 0."""
+    """The learning rate of this step. Steps count from 0."""
     peak = config.learning_rate
-    if config.schedule == "one_cycle":
-        rising, done = _one_cycle_phase(step, config)
-        return _ease(peak / 25, peak, done) if rising else _ease(peak, peak / 25e4, done)
+    if config.schedule == "one_cycle":  # its first and last values are PyTorch's defaults
+        is_rising, done = _one_cycle_phase(step, config)
+        return _cosine(peak / 25, peak, done) if is_rising else _cosine(peak, peak / 25e4, done)
     warmup = config.warmup_iters or 0
     if step < warmup:
         return peak * (step + 1) / (warmup + 1)
@@ -105,36 +115,43 @@ def learning_rate_at(step: int, config: Config) -> float:
         return peak
     floor = peak / 10 if config.min_lr is None else config.min_lr
     done = (step - warmup) / (config.max_iters - warmup)
-    return peak + (floor - peak) * done if config.schedule == "linear" else _ease(peak, floor, done)
+    if config.schedule == "linear":
+        return peak + (floor - peak) * done
+    return _cosine(peak, floor, done)
 
 
 def beta1_at(step: int, config: Config) -> float:
-    """Adam's momentum. PyTorch's one-cycle schedule moves it against the rate, so ours does."""
+    """Adam's momentum. In a one-cycle schedule, it falls while the learning rate rises."""
     if config.schedule != "one_cycle":
         return config.beta1
-    rising, done = _one_cycle_phase(step, config)
-    return _ease(0.95, 0.85, done) if rising else _ease(0.85, 0.95, done)
+    is_rising, done = _one_cycle_phase(step, config)
+    return _cosine(0.95, 0.85, done) if is_rising else _cosine(0.85, 0.95, done)
 
 
 def _one_cycle_phase(step: int, config: Config) -> tuple[bool, float]:
-    """Whether the rate is still rising, and how much of that phase is done."""
+    """Whether the learning rate is still rising, and what share of that phase is done."""
     warmup = config.max_iters / 10 if config.warmup_iters is None else config.warmup_iters
-    top = max(warmup - 1, 0)
-    if step < top:
-        return True, step / top
-    return False, (step - top) / max(config.max_iters - 1 - top, 1)
+    peak_step = max(warmup - 1, 0)
+    if step < peak_step:
+        return True, step / peak_step
+    falling_steps = max(config.max_iters - 1 - peak_step, 1)
+    return False, (step - peak_step) / falling_steps
 
 
-def _ease(start: float, end: float, done: float) -> float:
-    return end + (start - end) * (1 + math.cos(math.pi * done)) / 2
+def _cosine(first: float, last: float, done: float) -> float:
+    """Move from `first` to `last` along half a cosine wave, as `done` goes from 0 to 1."""
+    return last + (first - last) * (1 + math.cos(math.pi * done)) / 2
 
 
 def main(argv: list[str]) -> None:
     path, flags = parse_flags(argv, __doc__)
-    identity = flags.pop("identity", None)  # a study gives it, so that a command can be run again
-    config = load_config(path, flags.pop("arm", None), flags)
+    arm = flags.pop("arm", None)
+    # A study passes each run's hash, so that its command is safe to repeat on a cluster.
+    identity = flags.pop("identity", None)
+    config = load_config(path, arm, flags)
     if stored_result(Path(config.out_dir), identity):
-        return print(f"{config.out_dir} is done already")
+        print(f"{config.out_dir} is done already")
+        return
     if can_resume(Path(config.out_dir), identity):
         config.init_from = "resume"
     with processes.joined(hardware.choose_device(config.device)):

@@ -1,4 +1,4 @@
-"""How a command fails: a mistake that we check for in a line, anything else with its traceback."""
+"""How a command fails. A mistake that we check for gets one line, and a bug its traceback."""
 
 import io
 import os
@@ -23,17 +23,21 @@ def warn(message: str) -> None:
 
 
 def is_refusal(error: BaseException) -> bool:
-    """Whether one of our own `raise` lines made it, or a file could not be read or written for us.
+    """Whether one of our own `raise` lines made the error, or a file that we opened caused it.
 
-    The type cannot tell: a bug is often a ValueError, and a model file can import no type of ours.
+    The error's type cannot tell us. A bug is often a ValueError too, and a model file cannot import
+    an error class of ours.
     """
     frames = traceback.extract_tb(error.__traceback__)
-    if (frames[-1].line or "").startswith("raise ") and is_ours(frames[-1].filename):
+    was_raised_by_us = (frames[-1].line or "").startswith("raise ") and is_ours(frames[-1].filename)
+    if was_raised_by_us:
         return isinstance(error, ValueError | OSError | FloatingPointError)
-    files = (frame.filename for frame in reversed(frames))
-    last = next((file for file in files if is_ours(file) or not is_library(file)), "")
-    opens_files = is_ours(last) and not Path(last).name.startswith(("train", "model_"))
-    return isinstance(error, OSError) and opens_files
+    # The loop and the model files open nothing themselves, so there it is the user's own edit.
+    callers = [frame.filename for frame in frames]
+    callers = [file for file in callers if is_ours(file) or not is_library(file)]
+    caller = callers[-1] if callers else ""
+    is_plumbing = is_ours(caller) and not Path(caller).name.startswith(("train", "model_"))
+    return isinstance(error, OSError) and is_plumbing
 
 
 def is_ours(file: str | Path) -> bool:

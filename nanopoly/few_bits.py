@@ -1,4 +1,4 @@
-"""Few bits and noise, for any model and from outside it."""
+"""Rounding a model to few bits, and adding noise to it. No model file needs to know of this."""
 
 import math
 from functools import partial
@@ -14,32 +14,36 @@ from nanopoly.configurator import Config
 
 def quantize(weight: Tensor, bits: float) -> Tensor:
     """The rounding that training uses: 1 bit, three values (1.58 bits), or 2 to 16 bits."""
-    return torch.mul(*_whole_numbers(weight, bits))
+    whole, spacing = _whole_numbers(weight, bits)
+    return whole * spacing
 
 
 def _whole_numbers(weight: Tensor, bits: float) -> tuple[Tensor, Tensor]:
-    """A rounded weight is a whole number, times one spacing for the whole tensor."""
+    """A rounded weight is a whole number, times one spacing that the whole tensor shares."""
+    mean_size = weight.abs().mean()
     if bits == 1:
-        return torch.where(weight < 0, -1.0, 1.0), weight.abs().mean()
+        return torch.where(weight < 0, -1.0, 1.0), mean_size
     if bits == 1.58:
-        return _snap(weight, weight.abs().mean(), bits=2)
-    # For bell-shaped weights the best clip is near 0.8 · bits · mean|w|. Stretching two bits out to
-    # the largest weight would round nearly all the others to zero.
-    return _snap(weight, weight.abs().max().minimum(0.8 * bits * weight.abs().mean()), bits)
+        return _snap(weight, mean_size, bits=2)
+    # A grid of two bits that reached the largest weight would round nearly all the others to zero.
+    # For bell-shaped weights, the best end for the grid is near 0.8 · bits · mean|w|.
+    clip = torch.minimum(weight.abs().max(), 0.8 * bits * mean_size)
+    return _snap(weight, clip, bits)
 
 
 def round_to_grid(x: Tensor, bits: float, clip: Tensor) -> Tensor:
-    """To the nearest of 2^bits - 1 evenly spaced values from -clip to clip."""
-    return torch.mul(*_snap(x, clip, bits))
+    """Round to the nearest of 2^bits - 1 evenly spaced values from -clip to clip."""
+    whole, spacing = _snap(x, clip, bits)
+    return whole * spacing
 
 
 def round_values(x: Tensor, bits: int) -> Tensor:
-    """Each token has a grid of its own, so none learns anything of a later one."""
+    """Each token gets a grid of its own, since a shared grid would leak later tokens."""
     return round_to_grid(x, bits, clip=3 * x.std(-1, keepdim=True))
 
 
 def round_with_best_clip(weight: Tensor, bits: float) -> Tensor:
-    """Rounding after training: clip at the share of the largest weight that errs least."""
+    """Rounding after training: try several ends for the grid, and keep the smallest error."""
     if bits < 2:
         return quantize(weight, bits)
     clips = torch.linspace(0.15, 1.0, 18, device=weight.device) * weight.abs().max()
@@ -48,18 +52,23 @@ def round_with_best_clip(weight: Tensor, bits: float) -> Tensor:
 
 
 def _snap(x: Tensor, clip: Tensor, bits: float) -> tuple[Tensor, Tensor]:
-    steps = 2 ** (bits - 1) - 1
-    spacing = clip.clamp(min=1e-12) / steps  # a matrix may start as all zeros
-    return (x / spacing).round().clamp(-steps, steps), spacing
+    largest = 2 ** (bits - 1) - 1
+    spacing = clip.clamp(min=1e-12) / largest  # a matrix may be all zeros
+    return (x / spacing).round().clamp(-largest, largest), spacing
 
 
 # ---- Training with them ----
 
 
 def few_bit_weights(model: nn.Module, bits: float) -> dict[str, Tensor]:
-    """Every matrix and embedding, rounded; the gradient goes straight through to the unrounded."""
-    weights = to_round(model).items()
-    return {name: quantize(w.detach(), bits) + (w - w.detach()) for name, w in weights}
+    """Every matrix and embedding, rounded."""
+    weights = to_round(model)
+    return {name: _straight_through(w, quantize(w.detach(), bits)) for name, w in weights.items()}
+
+
+def _straight_through(precise: Tensor, rounded: Tensor) -> Tensor:
+    """The rounded values, with the gradient of the precise ones, since rounding has none."""
+    return rounded + (precise - precise.detach())
 
 
 def to_round(model: nn.Module) -> dict[str, Tensor]:
@@ -74,15 +83,18 @@ class FewBit(nn.Module):
 
     def __init__(self, model: nn.Module, bits: float, noise: float = 0.0) -> None:
         super().__init__()
-        self.model, self.bits, self.noise = model, bits, noise
+        self.model = model
+        self.bits = bits
+        self.noise = noise
         self.noisy = list(roles.parameters(model)) if noise else []
 
     def forward(self, idx: Tensor) -> Tensor:
         used = few_bit_weights(self.model, self.bits) if self.bits else {}
-        precise = dict(self.model.named_parameters())
-        for name in self.noisy if self.model.training else []:
-            weight = used.get(name, precise[name])
-            used[name] = weight * (1 + self.noise * torch.randn_like(weight))
+        if self.model.training:
+            precise = dict(self.model.named_parameters())
+            for name in self.noisy:
+                weight = used.get(name, precise[name])
+                used[name] = weight * (1 + self.noise * torch.randn_like(weight))
         return torch.func.functional_call(self.model, used, idx)
 
 
@@ -122,7 +134,7 @@ def norms(model: Any) -> list[nn.Module]:
 def _disturbed(norm: nn.Module, bits: int, noise: float, dropout: float, x: Tensor) -> Tensor:
     x = type(norm).forward(norm, x)
     if bits:
-        x = round_values(x.detach(), bits) + (x - x.detach())
+        x = _straight_through(x, round_values(x.detach(), bits))
     if noise and norm.training:
         x = x + noise * x.std(-1, keepdim=True) * torch.randn_like(x)
     return F.dropout(x, dropout, norm.training)
@@ -132,21 +144,28 @@ def _disturbed(norm: nn.Module, bits: int, noise: float, dropout: float, x: Tens
 
 
 def _code(bits: float) -> tuple[Tensor, Tensor]:
-    """The whole numbers that a weight can be, and the place values of a byte in that base."""
-    steps = max(2 ** (int(bits) - 1) - 1, 1)
-    numbers = torch.arange(-steps, steps + 1, 2 if bits == 1 else 1)
-    return numbers, len(numbers) ** torch.arange(int(8 / math.log2(len(numbers))))  # 3⁵ ≤ 256
+    """The whole numbers that a weight can be, and the place values of a byte in that base.
+
+    For three values, a byte holds five digits in base 3, because 3⁵ is at most 256.
+    """
+    largest = max(2 ** (int(bits) - 1) - 1, 1)
+    numbers = torch.arange(-largest, largest + 1, 2 if bits == 1 else 1)  # one bit has no zero
+    digits_per_byte = int(8 / math.log2(len(numbers)))
+    return numbers, len(numbers) ** torch.arange(digits_per_byte)
 
 
 def pack(weight: Tensor, bits: float) -> dict[str, Any]:
-    (whole, spacing), (numbers, places) = _whole_numbers(weight.detach(), bits), _code(bits)
+    whole, spacing = _whole_numbers(weight.detach(), bits)
+    numbers, places = _code(bits)
     digits = torch.searchsorted(numbers, whole.flatten().long())
-    digits = F.pad(digits, (0, -len(digits) % len(places))).view(-1, len(places))  # (byte, digit)
-    return dict(shape=list(weight.shape), spacing=spacing.item(), bytes=(digits @ places).byte())
+    digits = F.pad(digits, (0, -len(digits) % len(places)))  # fill up the last byte
+    packed_bytes = (digits.view(-1, len(places)) @ places).byte()
+    return dict(shape=list(weight.shape), spacing=spacing.item(), bytes=packed_bytes)
 
 
 def unpack(packed: dict[str, Any], bits: float) -> Tensor:
     """Exactly what quantize() gave for the weight that was packed."""
-    (numbers, places), shape = _code(bits), packed["shape"]
-    digits = packed["bytes"][:, None] // places % len(numbers)
-    return numbers[digits.flatten()[: math.prod(shape)]].view(shape) * packed["spacing"]
+    numbers, places = _code(bits)
+    digits = packed["bytes"][:, None] // places % len(numbers)  # (byte, digit)
+    digits = digits.flatten()[: math.prod(packed["shape"])]
+    return numbers[digits].view(packed["shape"]) * packed["spacing"]

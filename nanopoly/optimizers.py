@@ -55,8 +55,8 @@ def describe_layers(model: Any, optimizers: list, config: Config) -> list[str]:
 class Muon(torch.optim.Optimizer):
     """Momentum, with each matrix's update made nearly orthogonal (Jordan et al. 2024).
 
-    The update is scaled to AdamW's size, so that one learning rate serves both. torch.optim.Muon
-    does the same in bfloat16, which is several times slower on a CPU without instructions for it.
+    The update is scaled to the size of AdamW's, so that one learning rate serves both. Torch's own
+    Muon does the same in bfloat16, which is several times slower on many CPUs.
     """
 
     def __init__(self, matrices: list[Any], stacks: list[roles.Stack], weight_decay: float) -> None:
@@ -66,26 +66,33 @@ class Muon(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
         (group,) = self.param_groups
-        rate, momentum = group["lr"], group["betas"][0]
+        learning_rate = group["lr"]
+        momentum, _ = group["betas"]
         for stack in self.stacks:
-            ahead = {}
-            for weight, grad in ((w, w.grad) for w in stack.axes if w.grad is not None):
+            directions = {}
+            for weight in stack.axes:
+                if weight.grad is None:  # as for an expert that got no tokens
+                    continue
                 average = self.state[weight].setdefault("average", torch.zeros_like(weight))
-                average.lerp_(grad, 1 - momentum)
-                ahead[weight] = grad.lerp(average, momentum)  # Nesterov's look-ahead
-            if ahead:
-                update = _orthogonalize(stack.join(ahead))
-                for weight, part in stack.split(update, ahead).items():
-                    weight.mul_(1 - rate * group["weight_decay"])
-                    weight.sub_(part, alpha=rate * 0.2 * math.sqrt(max(update.shape)))
+                average.lerp_(weight.grad, 1 - momentum)
+                directions[weight] = weight.grad.lerp(average, momentum)  # Nesterov's look-ahead
+            if not directions:
+                continue
+            update = _orthogonalize(stack.join(directions))
+            step_size = learning_rate * 0.2 * math.sqrt(max(update.shape))
+            for weight, part in stack.split(update, directions).items():
+                weight.mul_(1 - learning_rate * group["weight_decay"])
+                weight.sub_(part, alpha=step_size)
 
 
 def _orthogonalize(x: Tensor) -> Tensor:
     """Push every singular value towards 1, by five Newton-Schulz steps."""
     if x.shape[0] > x.shape[1]:
-        return _orthogonalize(x.T).T  # so that x xᵀ is the smaller square
+        return _orthogonalize(x.T).T  # so that x xᵀ is the smaller of the two squares
+    a, b, c = 3.4445, -4.775, 2.0315  # each step maps a singular value s to a s + b s³ + c s⁵
     x = x / x.norm().clamp(min=1e-7)
     for _ in range(5):
         gram = x @ x.T
-        x = x.addmm(gram.addmm(gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+        polynomial = torch.addmm(gram, gram, gram, beta=b, alpha=c)  # b gram + c gram²
+        x = torch.addmm(x, polynomial, x, beta=a)  # a x + polynomial x
     return x

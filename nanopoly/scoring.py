@@ -37,14 +37,17 @@ def token_losses(
     if batch_tokens is None:
         tables = [part.num_embeddings for part in model.modules() if isinstance(part, nn.Embedding)]
         batch_tokens = min(_BATCH_TOKENS, _BATCH_LOGITS // max(tables, default=1))
-    device, size = next(model.parameters()).device, max(batch_tokens // block_size, 1) * block_size
-    # Written into one array: small results, kept between the batches, would fragment the memory.
+    device = next(model.parameters()).device
+    batch_tokens = max(batch_tokens // block_size, 1) * block_size  # a whole number of windows
+    # We fill one array, because many small results between the batches would fragment the memory.
     losses = np.zeros(max(len(tokens) - 1, 0))
-    whole = len(losses) // block_size * block_size  # after it comes a shorter last window
+    in_whole_windows = len(losses) // block_size * block_size  # a shorter last window may follow
+    boundaries = {*range(0, in_whole_windows, batch_tokens), in_whole_windows, len(losses)}
     with evaluating(model):
-        for first, end in pairwise(sorted({*range(0, whole, size), whole, len(losses)})):
+        for first, end in pairwise(sorted(boundaries)):
             ids = torch.from_numpy(tokens[first : end + 1].astype(np.int64)).to(device)
-            logits = model(ids[:-1].view(-1, min(block_size, end - first))).flatten(0, 1)
+            windows = ids[:-1].view(-1, min(block_size, end - first))
+            logits = model(windows).flatten(0, 1)
             losses[first:end] = F.cross_entropy(logits, ids[1:], reduction="none").cpu().numpy()
     return losses
 
@@ -67,11 +70,18 @@ def score(
     If it is `shared`, each of torchrun's processes takes some of the windows.
     """
     rank, world = rank_and_world() if shared else (0, 1)
-    size = math.ceil((len(tokens) - 1) / block_size / world) * block_size
-    mine = tokens[rank * size : (rank + 1) * size + 1]
-    sums = [float(token_losses(model, mine, block_size, batch_tokens).sum())] * world
-    if world > 1:  # as Python's floats, since Apple's GPUs have no float64
-        torch.distributed.all_gather_object(sums, sums[0])
-    nats, bits = sum(sums), sum(sums) / math.log(2)
-    characters, n_bytes = (max(size, 1) for size in tokenizer.measure(tokens[1:]))
-    return {"loss": nats / (len(tokens) - 1), "bpc": bits / characters, "bpb": bits / n_bytes}
+    n_targets = len(tokens) - 1
+    share = math.ceil(n_targets / block_size / world) * block_size  # of each process
+    mine = tokens[rank * share : (rank + 1) * share + 1]
+    nats = float(token_losses(model, mine, block_size, batch_tokens).sum())
+    if world > 1:  # we gather Python's floats, since Apple's GPUs have no float64
+        by_process = [0.0] * world
+        torch.distributed.all_gather_object(by_process, nats)
+        nats = sum(by_process)
+    bits = nats / math.log(2)
+    n_characters, n_bytes = tokenizer.measure(tokens[1:])
+    return {
+        "loss": nats / n_targets,
+        "bpc": bits / max(n_characters, 1),
+        "bpb": bits / max(n_bytes, 1),
+    }

@@ -2,14 +2,13 @@ import io
 import random
 import sys
 from collections import Counter
-from types import SimpleNamespace
 
 import pytest
 import torch
 from commands import refusal, run
 from nanopoly.sample import generate_text
 
-from nanopoly import prepare, sample, train
+from nanopoly import prepare, prompts, sample, train
 from nanopoly.checkpoint import load_checkpoint, load_model
 from nanopoly.tokenizer import END_OF_TEXT, Tokenizer
 
@@ -142,7 +141,7 @@ def test_a_long_prompt_costs_no_more_than_its_end(of_documents, monkeypatch):
         return "".join(generate_text(*of_documents, prompt + "once a ", 9, 1.0))
 
     with monkeypatch.context() as patch:
-        patch.setattr(sample, "_tail", lambda text, *_: text)
+        patch.setattr(prompts, "usable_part", lambda text, *_: text)
         uncropped = said("once a time " * 200)
     sizes, encode = [], Tokenizer.encode
     monkeypatch.setattr(Tokenizer, "encode", lambda t, s: sizes.append(len(s)) or encode(t, s))
@@ -157,9 +156,10 @@ def test_max_new_tokens_counts_a_token_that_runs_past_the_prompt(of_documents):
 def test_each_way_to_write_a_prompt_is_weighed_by_all_its_tokens():
     tokenizer = Tokenizer("bpe", [*(bytes([byte]) for byte in range(256)), b"ab", b"bc"])
     bigrams = torch.nn.Embedding(258, 258)
-    bigrams.config = SimpleNamespace(block_size=4)
     chance = bigrams.weight.softmax(1).tolist()
-    endings, log_chances = sample._endings(bigrams, tokenizer, "ab", [], [10])
+    spellings = prompts.spellings("ab", tokenizer)
+    log_chances = prompts.log_probabilities(spellings, lambda ids: bigrams.weight[ids[-1]])
+    endings = [(one.ids, one.beyond) for one in spellings]
     assert endings == [([10, 256], b""), ([10, 97, 98], b""), ([10, 97, 257], b"c")]
     assert log_chances.exp().tolist() == pytest.approx(
         [chance[10][256], chance[10][97] * chance[97][98], chance[10][97] * chance[97][257]],
