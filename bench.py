@@ -280,9 +280,12 @@ def _arms(name: str, chosen: str | None = None) -> list[tuple[str, str | None]]:
         known = ", ".join([*_TABLES, *_STEPS])
         raise ValueError(f"no benchmark {name!r}; choose from {known}, or give a config file")
     paths = {arm: path for path, arm in arms}
-    if missing := [arm for arm in (chosen.split(",") if chosen else []) if arm not in paths]:
-        raise ValueError(f"{name} has no arm {missing[0]!r}")
-    return [(paths[arm], arm) for arm in chosen.split(",")] if chosen else arms
+    if not chosen:
+        return arms
+    for arm in chosen.split(","):
+        if arm not in paths:
+            raise ValueError(f"{name} has no arm {arm!r}")
+    return [(paths[arm], arm) for arm in chosen.split(",")]
 
 
 def main(argv: list[str]) -> None:

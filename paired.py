@@ -12,24 +12,32 @@ def mean_and_margin(values: Sequence[float], comparisons: int = 1) -> tuple[floa
 
     With several `comparisons` it is widened, so that 95% holds for all at once (Bonferroni).
     """
-    n, mean = len(values), float(np.mean(values))
+    n = len(values)
+    mean = float(np.mean(values))
     if n < 2:
         return mean, None
-    return mean, _t(n - 1, 1 - 0.05 / comparisons) * float(np.std(values, ddof=1)) / math.sqrt(n)
+    standard_error = float(np.std(values, ddof=1)) / math.sqrt(n)
+    return mean, _t(n - 1, 1 - 0.05 / comparisons) * standard_error
 
 
 def seeds_needed(values: Sequence[float], comparisons: int = 1) -> float:
-    """About how many would show a gap of this size and spread, in four studies out of five."""
-    mean, spread = float(np.mean(values)), float(np.std(values, ddof=1))
-    clear, likely = map(NormalDist().inv_cdf, (1 - 0.025 / comparisons, 0.8))
-    # The last term is what Student's t costs over a normal distribution.
-    return math.ceil(((clear + likely) * spread / mean) ** 2 + clear**2 / 2) if mean else math.inf
+    """About how many seeds would show a gap of this size and spread, in four studies of five."""
+    mean = float(np.mean(values))
+    if mean == 0:
+        return math.inf
+    spread = float(np.std(values, ddof=1))
+    z_interval = NormalDist().inv_cdf(1 - 0.025 / comparisons)
+    z_power = NormalDist().inv_cdf(0.8)
+    if_normal = ((z_interval + z_power) * spread / mean) ** 2
+    return math.ceil(if_normal + z_interval**2 / 2)  # Student's t needs a few more
 
 
 def grouped_mean_and_margin(values: np.ndarray, groups: np.ndarray) -> tuple[float, float | None]:
-    """The same when only whole groups are independent, as tokens that share a window are not."""
-    mean, (names, group) = float(values.mean()), np.unique(groups, return_inverse=True)
-    if (n := len(names)) < 2:
+    """Like mean_and_margin, where only whole groups are independent, such as windows of tokens."""
+    mean = float(values.mean())
+    names, group = np.unique(groups, return_inverse=True)
+    n = len(names)
+    if n < 2:
         return mean, None
     residuals = np.bincount(group, values - mean)  # one sum for each group
     return mean, _t(n - 1, 0.95) * math.sqrt(n / (n - 1) * (residuals**2).sum()) / len(values)

@@ -2,20 +2,20 @@
 
 1. Every entrant sits in the quickstart's transformer and recipe, for 700 steps of TinyStories'
    characters, at the size whose weights come nearest to those of a 4× MLP.
-2. Every entrant starts by the α rule (rescale=1) and gets the same tuning, on seed 0 and validation
-   text: three rates a factor of 2 apart, widened until the best is not at an edge; then, at that
-   rate, half and twice the α rule's scale.
+2. Every entrant is scaled by the α rule (rescale=1), and gets the same tuning, on seed 0 and
+   validation text: three learning rates a factor of 2 apart, widened until the best is not at an
+   edge; then, at that learning rate, half and twice the α rule's scale.
 3. Seeds 1 to 8 judge, on heldout text, after the last step. Each entrant is paired with SwiGLU, and
    the 95% intervals are corrected for the 13 comparisons (Bonferroni). No seed is dropped or added.
    An entrant that diverges in any seed has lost. The winner has the lowest mean loss.
 4. Equal seconds. Each entrant's step is timed on an otherwise idle CPU, compiled and uncompiled;
    the quicker counts, without the time to compile. Each then runs a whole schedule of as many steps
-   as fit SwiGLU's 700, with its rate and scale from rule 2, and is judged on seeds 1 to 5.
+   as fit SwiGLU's 700, with its learning rate and scale from rule 2, and is judged on seeds 1 to 5.
 5. SwiGLU and the best five others by rule 3 go on to half and twice the width, to 2,800 steps
    (under three passes over the text), and to Byte-BPE on WikiText-2; with a GPU, also to width 384
-   and to the paper's Byte-BPE size. Attention heads keep their size of 48 (the paper's are 64), and
-   a shape's heads their side of about 32. Each entrant keeps its scale, has its rate tuned again as
-   in rule 2, and is judged as in rule 3, on seeds 1 to 5.
+   and to the TriPLU paper's Byte-BPE size. Attention heads keep their size of 48 (the paper's are
+   64), and a shape's heads their side of about 32. Each entrant keeps its scale, has its learning
+   rate tuned again as in rule 2, and is judged as in rule 3, on seeds 1 to 5.
 
 `python study.py config/league.py` runs rules 1 to 3, and `make league` all five.
 Cost of rules 1 to 3: about 200 runs, of a minute or so on one CPU core.

@@ -1,8 +1,9 @@
 """Can a hexagonal pyramid whose layers multiply match a transformer, per step and per second?
 
-Reported at 4,000 steps, in bits per character on the page's own text: transformer 2.726, wrapped
-triangle 2.739, open triangle 2.778. matrix_late led the transformer by 0.13 at 1,000 steps and by
-0.03 at 2,000, and was not run longer. matrix_narrow is the page's untried "obvious next design".
+Reported at 4,000 steps, in bits per character on the n-gon article's own text: transformer 2.726,
+wrapped triangle 2.739, open triangle 2.778. matrix_late led the transformer by 0.13 at 1,000 steps
+and by 0.03 at 2,000, and was not run longer. matrix_narrow is the article's untried "obvious next
+design".
 Cost: about half an hour a run on two CPU cores.
 """
 

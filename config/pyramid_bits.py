@@ -1,7 +1,7 @@
 """Does the matrix-product model lose less than the transformer when trained with few-bit weights?
 
-Reported at 1,000 steps, one seed, with full / three-valued / one-bit weights: transformer
-3.350 / 3.612 / 3.590, matrix products in blocks 3-6 3.220 / 3.364 / 3.361.
+The n-gon article reports, for one seed and 1,000 steps, with full / three-valued / one-bit weights:
+transformer 3.350 / 3.612 / 3.590, matrix products in blocks 3-6 3.220 / 3.364 / 3.361.
 Cost: about 7 minutes a run on two CPU cores.
 """
 

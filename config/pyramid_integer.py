@@ -1,7 +1,8 @@
 """Can a model with one-bit weights and 4-bit values run without floats, and lose nothing by it?
 
-The page simulates few bits in floats, and never trains both together. These sizes and this rate are
-ours. docs/few_bits.md has the commands that pack these runs and score them in integers.
+The n-gon article simulates few bits in floats, and never trains both together. These sizes and this
+learning rate are ours. docs/few_bits.md has the commands that pack these runs and score them in
+integers.
 Cost: about a quarter of an hour a run on one CPU core, with --compile=true.
 """
 

@@ -1,8 +1,8 @@
 """Is it enough to multiply only the nearby third of each row and column?
 
-Reported at 1,000 steps, one seed: yes. Transformer 3.350; in all blocks 3.461 against the full
-product's 3.482; in blocks 3-6 alone 3.255 against 3.220; with offsets 3.385 to 3.495. The page does
-not name its two-state offset: taking its best one, (2, 1), is our choice.
+The n-gon article reports, for one seed and 1,000 steps: yes. Transformer 3.350; in all blocks 3.461
+against the full product's 3.482; in blocks 3-6 alone 3.255 against 3.220; with offsets 3.385 to
+3.495. The article does not name its two-state offset: taking its best one, (2, 1), is our choice.
 Cost: about 7 minutes a run on two CPU cores.
 """
 

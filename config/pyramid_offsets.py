@@ -1,7 +1,8 @@
 """Does it help to shift the matrix product of blocks 1-2 by an offset that changes every step?
 
-Reported at 1,000 steps, one seed: transformer 3.350, no offset 3.482, and the five rules, in the
-order below, 3.258, 3.275, 3.305, 3.259 and 3.290. They work by making the model ignore the layer.
+The n-gon article reports, for one seed and 1,000 steps: transformer 3.350, no offset 3.482, and the
+five rules, in the order below, 3.258, 3.275, 3.305, 3.259 and 3.290. They work by making the model
+ignore the layer.
 Cost: about 7 minutes a run on two CPU cores.
 """
 

@@ -1,8 +1,8 @@
 """What do the probes show inside trained pyramids? One arm for each question, as in pyramid_map.py.
 
 Reported: the hexagon trails the transformer by 0.20, and its hidden state's outer ring is cheap to
-trim. The triangle's long lines matter most, and it bears noise better than the transformer. A local
-product with offsets ends up ignoring its early layers. After the study, for each probe:
+trim. The triangle's long lines matter most, and it tolerates noise better than the transformer. A
+local product with offsets ends up ignoring its early layers. After the study, for each probe:
     python probe.py trim --eval_tokens=20000 --out_dir out/pyramid_probes/*-seed1
 Cost: 9 runs of pyramid_map.py's size.
 """

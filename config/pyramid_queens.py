@@ -1,7 +1,8 @@
 """Are a tenth of a matrix product's multiplications enough, or a hundredth?
 
-Reported at 1,000 steps, one seed: transformer 3.350, full product 3.482. A fixed mask gave 3.518 on
-one side and 3.564 on both; a mask drawn anew at every step gave 3.908 and 3.755.
+The n-gon article reports, for one seed and 1,000 steps: transformer 3.350, full product 3.482. A
+fixed mask gave 3.518 on one side and 3.564 on both; a mask drawn anew at every step gave 3.908 and
+3.755.
 Cost: about 7 minutes a run on two CPU cores.
 """
 

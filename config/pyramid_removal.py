@@ -1,7 +1,8 @@
 """Do blocks 1-2 want a feed-forward layer at all? Remove it, or give it a gain that starts at zero.
 
-Reported at 1,000 steps, one seed: transformer 3.350, and the rest as noted below. No gain grew
-beyond 0.11. A gain for each channel (LayerScale) is a test that the page only names.
+The n-gon article reports, for one seed and 1,000 steps: transformer 3.350, and the rest as noted
+below. No gain grew beyond 0.11. A gain for each channel (LayerScale) is a test that the article
+only names.
 Cost: about 7 minutes a run on two CPU cores.
 """
 

@@ -1,7 +1,7 @@
-"""Does it help to bend the rows and columns of the matrix product in blocks 1-2 into stairs?
+"""Does it help to turn the rows and columns of the matrix product in blocks 1-2 into stairs?
 
-Reported at 1,000 steps, one seed: transformer 3.350, straight 3.482, and the stairs as noted below.
-The number in a name is the angle in degrees.
+The n-gon article reports, for one seed and 1,000 steps: transformer 3.350, straight 3.482, and the
+stairs as noted below. The number in a name is the angle in degrees.
 Cost: about 7 minutes a run on two CPU cores.
 """
 

@@ -1,8 +1,8 @@
 """Does a triangle need all three sweeps at every step, and would a fourth direction help?
 
 Reported at 4,000 steps: transformer 2.726; wrapped 2.739, with two sweeps of three 2.866 in turn
-and 2.854 by lot; open 2.778, 2.879 and 2.891; square 2.754, in pairs 2.781. At 1,000 steps uneven
-strengths cost about half as much as skipping a sweep.
+and 2.854 at random; open 2.778, 2.879 and 2.891; square 2.754, in pairs 2.781. At 1,000 steps
+uneven strengths cost about half as much as skipping a sweep.
 Cost: about half an hour a run on two CPU cores.
 """
 

@@ -2,7 +2,7 @@
 
 Reported at 4,000 steps: transformer 2.726, wrapped 2.739, open 2.778, reversed 2.770 and 2.773,
 lowered 2.817 (2.789 at mean 1). The window was run for 1,000 steps only, and came last. The final
-two arms are tests that the page proposes and did not run.
+two arms are tests that the n-gon article proposes and did not run.
 Cost: about half an hour a run on two CPU cores.
 """
 

@@ -1,6 +1,7 @@
 """A first TriPLU model, on the language reference that ships with Python: no download.
 
-Cost: about a minute on 2 CPU cores. The recipe is that of shakespeare_char.py, not the paper's.
+Cost: about a minute on 2 CPU cores. The recipe is that of shakespeare_char.py, not the TriPLU
+paper's.
 """
 
 dataset = "python_docs"

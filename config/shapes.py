@@ -1,8 +1,8 @@
 """Does a shaped array of weights beat an MLP with as many weights, in a tiny model?
 
-Reported, in bits per character on the page's own text: MLP 3.389, SwiGLU 3.325, bilinear 3.301,
-triangle 3.374 (one sweep 3.344), cube 3.350, hexagonal convolution 3.324 (wrapped 3.289). The
-tetrahedron was too slow to judge.
+Reported, in bits per character on the n-gon article's own text: MLP 3.389, SwiGLU 3.325, bilinear
+3.301, triangle 3.374 (one sweep 3.344), cube 3.350, hexagonal convolution 3.324 (wrapped 3.289).
+The tetrahedron was too slow to judge.
 Cost: about 3 minutes a run on two CPU cores with --compile=true, and 2 to 7 without.
 """
 
@@ -24,7 +24,7 @@ decay_all = True
 grad_clip = 1.0
 unit = "bpc"
 
-# Each layer sizes itself to the MLP's weights; at this width that gives the page's sizes.
+# Each layer sizes itself to the MLP's weights; at this width that gives the article's sizes.
 seeds = [1, 2, 3]
 arms = {
     "mlp": dict(ffn="mlp"),

@@ -1,8 +1,8 @@
 """The centre of a hexagonal convolution collects the most products. Does that help or hurt?
 
-Reported: 3.324 bits per character as it is, 3.330 and 3.392 with the centre turned down by
-fan-in^-1/2 and fan-in^-1, and 3.289 wrapped. The open layer's outer rings were cheap to trim. The
-page proposes ring dropout to sharpen that, and did not run it; the rate here is ours.
+Reported: 3.324 bits per character as it is, 3.330 and 3.392 with the centre scaled by fan-in^-1/2
+and fan-in^-1, and 3.289 wrapped. The open layer's outer rings were cheap to trim. The n-gon article
+proposes ring dropout to sharpen that, and did not run it; the learning rate here is ours.
 Cost: about 2 minutes a run on two CPU cores.
 """
 

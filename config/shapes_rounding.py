@@ -1,4 +1,5 @@
-"""Which of the tiny models bear rounding after training? The page scales by the largest weight.
+"""Which of the tiny models tolerate rounding after training? The n-gon article scales by the
+largest weight.
 
 Reported at 3 bits: SwiGLU loses slightly less than the triangle and the cube. After the study:
     python probe.py round --bits=3 --clip=max --out_dir out/shapes_rounding/*-seed?

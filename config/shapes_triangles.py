@@ -1,4 +1,4 @@
-"""In the tiny model, should a triangle wrap, or its long lines be made quieter or louder?
+"""In the tiny model, should a triangle wrap, or its long lines be scaled down or up?
 
 Reported at 1,000 steps: wrapped 3.510 bits per character, open 3.538, within seed noise.
 Cost: about 2 minutes a run on two CPU cores with --compile=true, and 4 without.

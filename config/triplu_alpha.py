@@ -1,7 +1,8 @@
 """How much does TriPLU's α matter, at a constant learning rate?
 
-Reported: a fixed scale narrows the gap at a high rate; the paper sweeps the rate with α = 1, and
-screened other values that it does not list. These are ours. The default at this width is 13.
+Reported: a fixed scale narrows the gap at a high learning rate; the TriPLU paper sweeps the
+learning rate with α = 1, and screened other values that it does not list. These are ours. The
+default at this width is 13.
 Cost: 30 runs of triplu_bpe_cpu.py's size.
 """
 

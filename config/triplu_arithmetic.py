@@ -1,7 +1,7 @@
 """Do products help with sums and products of numbers?
 
 Reported: degree 4 has the lowest loss and the best exact match, then TriPLU. The task is ours,
-since the paper does not define it. For exact match: python probe.py arithmetic --out_dir=DIR
+since the TriPLU paper does not define it. For exact match: python probe.py arithmetic --out_dir=DIR
 Cost: 12 runs of half triplu_char.py's size.
 """
 

@@ -1,7 +1,8 @@
-"""triplu_rates.py's question at every seed, with each layer at the rate that won there on seed 1.
+"""triplu_rates.py's question at every seed, with each layer at the learning rate that won there on
+seed 1.
 
-Seed 1 may not judge. The paper has no such control.
-The rates were picked with --block_size=64; pick again for another.
+Seed 1 may not judge. The TriPLU paper has no such control. The rates were picked with
+--block_size=64; pick again for another.
 Cost: 9 runs of triplu_char.py's size.
 """
 

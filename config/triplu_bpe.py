@@ -1,7 +1,7 @@
 """Does TriPLU lead with Byte-BPE tokens, at 7M parameters? Also try --dataset=wikitext2.
 
-Reported: lower validation and heldout bits per byte on both texts, at a low learning rate.
-The paper gives no batch, steps, rate or prefix for this study; those are ours.
+Reported: lower validation and heldout bits per byte on both texts, at a low learning rate. The
+TriPLU paper gives no batch, steps, learning rate or prefix for this study; those are ours.
 Cost: 20M tokens through 7M parameters a run, which wants a GPU.
 """
 

@@ -1,6 +1,6 @@
 """Does TriPLU lead with word pieces (Byte-BPE) and AdamW, when both layers are tuned alike?
 
-The paper has no such control. The rules were fixed before the first run. They are those of
+The TriPLU paper has no such control. The rules were fixed before the first run. They are those of
 shakespeare_duel.py, in the setting of triplu_bpe_cpu.py, with five judging seeds and heldout text.
 Cost: about 25 runs, of 2 minutes on one CPU core.
 """

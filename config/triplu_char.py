@@ -1,7 +1,7 @@
 """Does a product of three projections beat SwiGLU, on TinyStories by characters?
 
-Reported best validation loss: TriPLU 1.0637, degree 4 1.0780, SwiGLU 1.1017, degree 2 1.1026.
-The paper gives no block size, steps, schedule, widths or α; those are ours.
+Reported best validation loss: TriPLU 1.0637, degree 4 1.0780, SwiGLU 1.1017, degree 2 1.1026. The
+TriPLU paper gives no block size, steps, schedule, widths or α; those are ours.
 Cost: 20M tokens through 0.25M parameters a run, about a quarter of an hour on 2 CPU cores.
 Our headline, from blocks half as long:
     python study.py config/triplu_char.py --block_size=64 --eval_interval=1000 --compile=true

@@ -1,7 +1,7 @@
 """Does it matter that TriPLU has no gate?
 
-Reported: the scaled gated product beats SwiGLU, and TriPLU is best by less than the seed noise.
-The paper does not define `triple_swiglu`; this is our reading.
+Reported: the scaled gated product beats SwiGLU, and TriPLU is best by less than the seed noise. The
+TriPLU paper does not define `triple_swiglu`; this is our reading.
 Cost: 12 runs of triplu_char.py's size.
 """
 

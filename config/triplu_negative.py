@@ -1,7 +1,7 @@
 """Do other ways to multiply do as well as the direct product?
 
-Reported: all are weaker and harder to optimise. The paper names them without defining them, so
-each arm is our reading. The attention-side product adds n_embd² weights to a SwiGLU block.
+Reported: all are weaker and harder to optimise. The TriPLU paper names them without defining them,
+so each arm is our reading. The attention-side product adds n_embd² weights to a SwiGLU block.
 Cost: 15 runs of triplu_char.py's size.
 """
 

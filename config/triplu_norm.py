@@ -1,7 +1,7 @@
-"""Does normalising the product save TriPLU at a hot, constant learning rate?
+"""Does normalising the product save TriPLU at a high, constant learning rate?
 
-Reported: at 1e-3 the normalised branch has the best validation bits per byte, but every arm's
-final score degrades. The lower rates and the form of the normalisation are ours.
+Reported: at 1e-3 the normalised branch has the best validation bits per byte, but every arm's final
+score degrades. The lower learning rates and the form of the normalisation are ours.
 Cost: 36 runs of triplu_bpe.py's size.
 """
 

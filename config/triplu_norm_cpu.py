@@ -1,7 +1,8 @@
-"""triplu_norm.py's question, at a size that a CPU can carry: does normalising help at a hot rate?
+"""triplu_norm.py's question, at a size that a CPU can carry: does normalising help at a high
+learning rate?
 
-Reported: the normalised branch has the best validation bits per byte, but final scores degrade.
-As in triplu_norm.py, the hot rate is ten times the low one.
+Reported: the normalised branch has the best validation bits per byte, but final scores degrade. As
+in triplu_norm.py, the high learning rate is ten times the low one.
 Cost: 9 runs of triplu_bpe_cpu.py's size.
 """
 

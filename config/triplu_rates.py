@@ -1,6 +1,6 @@
 """Does TriPLU still lead when each layer gets its own best learning rate?
 
-The paper has no such control. SwiGLU with α = 5 asks whether the lead is only one of scale.
+The TriPLU paper has no such control. SwiGLU with α = 5 asks whether the lead is only one of scale.
 Cost: 24 runs of triplu_char.py's size.
 """
 

@@ -65,7 +65,8 @@ def main(argv: list[str]) -> None:
         pipe = subprocess.PIPE
         with subprocess.Popen(words, cwd=TOP, stdout=pipe, encoding="utf-8") as process:
             late = time.monotonic() + share * seconds
-            (timer := Timer(share * seconds, process.kill)).start()
+            timer = Timer(share * seconds, process.kill)
+            timer.start()
             for line in process.stdout or []:
                 say(line.rstrip())
             timer.cancel()
@@ -88,7 +89,8 @@ def main(argv: list[str]) -> None:
         folders = f"--out_dir={out}/run", f"--data_dir={out}/data"
         command(0.2, "train.py", "config/quickstart.py", "--plot=false", *folders)
     command(0.42, "bench.py", "heads", "widths", "--rounds=5")
-    if unfinished := [line for line in lines if "FAILED" in line or "out of time" in line]:
+    unfinished = [line for line in lines if "FAILED" in line or "out of time" in line]
+    if unfinished:
         raise ValueError(f"{len(unfinished)} checks failed or ran out of time; see {args.report}")
 
 

@@ -72,11 +72,12 @@ def _settings(stage: str) -> dict[str, Any]:
 
 def main(argv: list[str]) -> None:
     known = ["times", "steps", "seconds", *_FINALS]
-    bearable = [name for name in known[1:] if name not in _FOR_A_GPU or torch.cuda.is_available()]
+    affordable = [name for name in known[1:] if name not in _FOR_A_GPU or torch.cuda.is_available()]
     flags = [word for word in argv if word.startswith("-")]
     parse_flags(flags, __doc__)  # answers --help before anything is run
-    stages = [word for word in argv if word not in flags] or bearable
-    if unknown := set(stages) - set(known):
+    stages = [word for word in argv if word not in flags] or affordable
+    unknown = set(stages) - set(known)
+    if unknown:
         raise ValueError(f"no stage {unknown.pop()!r}; choose from {', '.join(known)}")
     if any(flag.startswith(("--out_dir", "--enter")) for flag in flags):
         raise ValueError("a stage replaces its stored study, so leave out --out_dir and --enter")

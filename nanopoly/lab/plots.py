@@ -21,7 +21,7 @@ _DASHES = ["-", "--", ":", "-."]
 
 
 def plot_study(study: dict[str, Any], path: Path) -> None:
-    """Loss against steps and, if timed, seconds; then the paired differences, which are the key."""
+    """Draw the loss against steps, against seconds if they count, and the paired differences."""
     arms, unit = best_arms(study), study["unit"]
     # Runs that were side by side have no times that count.
     timed = any(run["solo"] for arm in arms for run in arm.runs)
@@ -69,7 +69,8 @@ def _curve(axes: Axes, runs: list[Run], x_key: str, unit: str, style: dict[str, 
     def points(run: Run) -> list[tuple[float, float]]:
         return [(line[x_key], line[loss_key(unit)]) for line in run["history"]]
 
-    if whole := [points(run) for run in runs if run["status"] == "finished"]:
+    whole = [points(run) for run in runs if run["status"] == "finished"]
+    if whole:
         shortest = min(map(len, whole))  # a loop may stop early
         x, y = np.transpose([p[:shortest] for p in whole], (2, 0, 1))  # each (seed, evaluation)
         axes.plot(x.mean(0), y.mean(0), marker="o", markersize=3, linewidth=1.3, **style)
@@ -84,7 +85,8 @@ def _difference(axes: Axes, row: int, arm: Arm, baseline: Arm, unit: str, style:
     # A stroke of the arm's line beside its name makes this panel the legend of the others.
     beside = dict[str, Any](transform=axes.get_yaxis_transform(), clip_on=False)
     axes.plot([-0.1, -0.02], [row, row], linewidth=2, scalex=False, **style, **beside)
-    if arm is not baseline and (gaps := arm.differences(baseline, unit)):
+    gaps = arm.differences(baseline, unit)
+    if gaps and arm is not baseline:
         mean, margin = paired.mean_and_margin(gaps, arm.comparisons)
         axes.errorbar(mean, row, xerr=margin, marker="D", ms=5, capsize=3, color=style["color"])
         axes.plot(gaps, [row + 0.18] * len(gaps), "|", markersize=6, color=style["color"])
