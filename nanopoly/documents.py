@@ -40,6 +40,10 @@ class Documents:
         for number in self.order():
             yield from self.text(number)
 
+    @property
+    def n_bytes(self) -> int:
+        return self._offsets[-1]
+
     def add(self, chunks: Iterable[str], unwanted_keys: Container[int] = ()) -> str | None:
         """Store as much of one document as there is room for. If it is dropped, return why."""
         digest = _StrippedHash()
@@ -69,13 +73,13 @@ class Documents:
             self.keys.append(key)
         return None
 
-    def shuffled(self) -> np.ndarray:
-        """The documents' numbers in one random order. NumPy promises never to change it."""
-        return np.random.RandomState(0).permutation(len(self))
+    def shuffled(self, seed: int = 0) -> np.ndarray:
+        """The documents' numbers in a random order. NumPy promises never to change it."""
+        return np.random.RandomState(seed).permutation(len(self))
 
-    def order(self) -> np.ndarray:
+    def order(self, seed: int = 0) -> np.ndarray:
         """Documents are shuffled because a sorted list would teach the model its order."""
-        return np.arange(len(self)) if self.joined else self.shuffled()
+        return np.arange(len(self)) if self.joined else self.shuffled(seed)
 
     def text(self, number: int, start: int = 0, stop: int = sys.maxsize) -> Iterator[str]:
         """The characters of one document from `start` to `stop`, and then its ending."""

@@ -12,7 +12,7 @@ from nanopoly.csv_rows import read_table
 from nanopoly.documents import Documents
 from nanopoly.folders import splits_by_name, text_files, walk
 from nanopoly.json_rows import JsonRows
-from nanopoly.split import refuse_sorted_lists
+from nanopoly.split import in_fair_order, refuse_sorted_lists
 from nanopoly.texts import Splits, byte_prefix, check_encoding, read_text
 from nanopoly.tokenizer import END_OF_TEXT
 
@@ -49,20 +49,23 @@ class Reader:
             scored_keys = set[int]()
             for name in files:
                 documents = self._read_documents(name, files[name], limits.get(name), scored_keys)
-                splits[name] = documents
-                if name != "train":
+                if name == "train":
+                    splits[name] = documents
+                else:
+                    splits[name] = in_fair_order(documents)
                     scored_keys.update(documents.keys)
             self._json.require_every_field()
             return splits
 
-        splits = {name: self._read_joined(files[name], limits.get(name)) for name in files}
-        if "val" not in files and len(files["train"]) > 1:
-            # Validation will be drawn from all these files, so it must know where each one ends.
-            parts = Documents(joined=True, max_bytes=limits.get("train"))
-            for file in files["train"]:
-                if parts.bytes_left > 0:
-                    parts.add(self._read_plain(file))
-            splits["train"] = parts
+        splits = Splits()
+        for name in files:
+            has_several = len(files[name]) > 1
+            if has_several and name != "train":
+                splits[name] = in_fair_order(self._read_parts(files[name], limits.get(name)))
+            elif has_several and "val" not in files:  # validation will be drawn from these files
+                splits[name] = self._read_parts(files[name], limits.get(name))
+            else:
+                splits[name] = self._read_joined(files[name], limits.get(name))
         return splits
 
     def text(self, paths: list[Path]) -> Iterable[str]:
@@ -144,6 +147,14 @@ class Reader:
     def _read_joined(self, files: list[Path], max_bytes: int | None) -> Iterator[str]:
         chunks = chain.from_iterable(map(self._read_plain, files))
         return byte_prefix(chunks, max_bytes)
+
+    def _read_parts(self, files: list[Path], max_bytes: int | None) -> Documents:
+        """The same text as _read_joined gives, but it is known where each file ends."""
+        parts = Documents(joined=True, max_bytes=max_bytes)
+        for file in files:
+            if parts.bytes_left > 0:
+                parts.add(self._read_plain(file))
+        return parts
 
     def _read_documents(
         self, name: str, files: list[Path], max_bytes: int | None, unwanted_keys: set[int]

@@ -269,7 +269,7 @@ def test_what_is_named_for_scoring_never_trains(tmp_path, monkeypatch, capsys):
     flags = "--val=d/val", "--heldout=h.txt", "--max_eval_bytes=5", "--out_dir=out"
     run(prepare, "--input=d", *flags)
     found = documents(load_dataset("out"))
-    assert found == {"train": ["aaa"], "val": ["cc", "bbb"], "heldout": ["hh"]}
+    assert found == {"train": ["aaa"], "val": ["bbb", "cc"], "heldout": ["hh"]}
     assert "dropped: 4 that another split scores" in capsys.readouterr().out
     assert "named for scoring" in refusal(prepare, "--input=d/val", *flags)
     shutil.copy("h.txt", "copy.txt")

@@ -3,12 +3,16 @@
 import json
 import random
 import re
+from collections import Counter
+from itertools import pairwise
 from pathlib import Path
+from statistics import fmean
 
 import pytest
 from commands import load_dataset, refusal, run
 
 from nanopoly import prepare
+from nanopoly.configurator import Config
 from nanopoly.tokenizer import END_OF_TEXT
 
 
@@ -50,7 +54,7 @@ def share(found):
     return sizes["val"] / (sizes["train"] + sizes["val"])
 
 
-# ---- About a tenth, from all the files ----
+# ---- About a tenth ----
 
 
 @pytest.mark.parametrize("readme", ["in/README.md", "in/zz.md"])
@@ -105,6 +109,82 @@ def test_one_common_message_never_fills_the_validation_split(split, place):
     messages.insert(place, "ok")
     found = split({"in/a.jsonl": rows(messages + ["ok"] * 6)})
     assert "ok" not in found["val"] and len(found["val"]) == 3
+
+
+@pytest.mark.parametrize("size, n_copies", [(100, 40), (100, 100), (1500, 2), (1500, 100)])
+def test_no_group_of_copies_is_over_a_twentieth_of_the_validation_split(split, size, n_copies):
+    common = [prose(f"common {n}", size) for n in range(15)]
+    others = [prose(n, 100) for n in range(1500)]
+    if size * n_copies > 100_000:  # its copies together are as large as a long document
+        common = common[:1]
+    found = split({"in/a.jsonl": rows(others + common * n_copies)})
+    assert set(found["val"]) < set(others) and share(found) == pytest.approx(0.1, abs=0.002)
+
+
+# ---- A run scores only the beginning of a split ----
+
+
+@pytest.mark.parametrize("n_lines", [5000, 70_000])
+def test_copies_do_not_crowd_to_the_front(split, n_lines):
+    rng = random.Random(0)
+    lines = [f"a line that occurs only once, number {n:05}" for n in range(n_lines)]
+    lines += [f"STOCK REPLY {rng.randrange(n_lines // 10):030}" for _ in range(n_lines // 2)]
+    val = split({"a.txt": "\n".join(lines)}, "a.txt", "--line_documents")["val"]
+    is_stock = [line.startswith("STOCK") for line in val]
+    assert fmean(is_stock[: len(val) // 4]) == pytest.approx(fmean(is_stock), abs=0.08)
+
+
+def numbered_lines(name, size):
+    return "".join(f"{name:3} {n:045}\n" for n in range(size // 50))
+
+
+def shares_of_files(lines):
+    counts = Counter(line[:3] for line in lines)
+    return {name: count / len(lines) for name, count in counts.items()}
+
+
+@pytest.mark.parametrize(
+    "sizes, flags, name",
+    [
+        ([4_000_000, 2_000_000], "in", "val"),
+        ([4_000_000, 2_000_000], "in/0 in/1", "val"),
+        ([240_000] * 24, "in", "val"),
+        ([400_000, 200_000], "a.txt --val in", "val"),
+        ([400_000, 200_000], "a.txt --val in/0 in/1", "val"),
+        ([400_000, 200_000], "a.txt --heldout in", "heldout"),
+        ([400_000, 200_000], "a.txt --heldout in/0 in/1", "heldout"),
+    ],
+)
+def test_each_file_has_its_share_of_what_a_run_scores(split, sizes, flags, name):
+    files = {f"in/{n}": numbered_lines(n, size) for n, size in enumerate(sizes)}
+    found = split(files | {"a.txt": "x" * 99}, *flags.split())
+    lines = "".join(found[name]).splitlines()
+    scored = lines[: Config.eval_tokens // 50]
+    assert len(scored) < len(lines) * 0.6
+    assert shares_of_files(scored) == pytest.approx(shares_of_files(lines), abs=0.04)
+
+    # No line is lost or cut, and nearly every one still follows the line that it followed.
+    kept = "".join(found["train"]).replace("x", "").splitlines() + lines
+    assert sorted(kept) == sorted("".join(files.values()).splitlines())
+    assert fmean(int(b[3:]) == int(a[3:]) + 1 for a, b in pairwise(lines)) > 0.99
+
+
+def test_the_beginnings_of_documents_are_not_favoured(split):
+    files = {f"in/{n}": numbered_lines(n, 20_000) for n in range(100)}
+    val = split(files | {"a.txt": "xx"}, "a.txt", "--val=in")["val"]
+    scored = "".join(val).splitlines()[: Config.eval_tokens // 50]
+    data = load_dataset("out")
+    assert (data.splits["val"] == data.tokenizer.end_of_text).sum() == len(files)
+    assert fmean(int(line[3:]) < 200 for line in scored) == pytest.approx(0.5, abs=0.2)
+
+
+def test_one_text_keeps_its_order_however_large(split):
+    text = numbered_lines(0, 3_000_000)
+    assert split({"a.txt": text}, "a.txt") == {
+        "train": [text[:2_700_000]],
+        "val": [text[2_700_000:]],
+    }
+    assert split({"in/b.txt": "xx"}, "in", "--val=a.txt")["val"] == [text]
 
 
 # ---- Nothing that validates also trains ----
