@@ -102,11 +102,10 @@ def _print_summary(data: Dataset, sizes: dict[str, dict[str, Any]], seen: dict[s
     print(f"  {data.tokenizer.kind} vocabulary of {len(data.tokenizer.tokens):,}")
     end_of_text = data.tokenizer.end_of_text
     for name, size in sizes.items():
-        bytes_per_token = size["bytes"] / size["tokens"]
-        line = f"  {name:8}{size['tokens']:12,} tokens, {bytes_per_token:.2f} bytes per token"
+        line = f"  {name:8}{size['tokens']:12,} tokens for {size['bytes']:,} bytes of text"
         if end_of_text is not None:
             n_documents = sum((ids == end_of_text).sum() for ids in data.blocks(name))
-            line += f", {n_documents:,} documents"
+            line += f" and the ends of {n_documents:,} documents"
         print(line)
     for name, share in seen.items():
         print(f"  {share:.1%} of the {name} text is in training, word for word")
@@ -195,7 +194,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     add_paths("--input", help="text files, joined in this order; or JSON, CSV or folders")
     add_paths("--val", help="validation text (default: a tenth of the input)")
     add_paths("--heldout", help="text that is scored once, at the best checkpoint")
-    add("--encoding", help="of --input, --val and --heldout (default: utf-8-sig)")
+    add("--encoding", help="of --input, --val and --heldout (default: UTF-8)")
     add(
         "--text_field",
         action="append",

@@ -99,8 +99,9 @@ def open_folder(folder: Path) -> Dataset:
             splits[name] = np.memmap(path, meta["dtype"], mode="r")
     for name, share in meta.get("overlap", {}).items():
         if share > 0.1:
-            cause = f"{share:.0%} of the {name} text also trains, so it scores too well"
-            warn(f"{cause}; remove the repeated passages")
+            cause = f"{share:.0%} of the {name} text is also in training"
+            remedy = "if your files hold the same text twice, as drafts do, keep only one copy"
+            warn(f"{cause}, so its loss is misleadingly low; {remedy}")
     content = json.dumps([meta["splits"], meta["tokenizer"]], sort_keys=True)
     return Dataset(folder, tokenizer, splits, short_hash(content))
 

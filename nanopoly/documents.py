@@ -65,7 +65,7 @@ class Documents:
         is_empty = digest.is_blank and not self.joined
         if is_empty or key in unwanted_keys:
             self._file.seek(self._offsets[-1])
-            return "empty" if is_empty else "that another split scores"
+            return "empty" if is_empty else "already in the validation or heldout split"
         self.bytes_left = bytes_left
         if length:
             self._offsets.append(end)

@@ -64,7 +64,7 @@ def text_files(
         try:
             refuse_other_formats(file, first_bytes)
             if file.suffix.lower() in ROW_FILES:
-                next(read_rows(file), None)
+                any(read_rows(file))  # this reads as far as the first row with text
         except NoText as error:
             refusals[file] = str(error)
             continue

@@ -18,7 +18,12 @@ from nanopoly.texts import NoText, open_text
 
 _MOST_AT_ONCE = 100_000_000  # characters of one JSON value, which cannot be read in parts
 _HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
+_MOST_EXAMPLES = 100  # the rows, and the items of a list, from which advice is drawn
+_NUMBER_OR_UUID = re.compile(r"\d+|[0-9a-fA-F-]{32,}")
 _parse = json.JSONDecoder(strict=False).decode  # it lets a string hold a raw tab or line end
+
+_Object = dict[str, Any]
+_Rows = Iterator[tuple[str, list[Any]]]  # where each row is, and the values in its fields
 
 
 class JsonRows:
@@ -28,66 +33,79 @@ class JsonRows:
         self.encoding = encoding
         self.fields = fields
         self.unseen_fields = fields
-        self.advice = ""  # which fields would work, judged by the first object that was read
+        self._examples: list[_Object] = []  # the first objects, for as long as a field is unseen
+        self._file_has_a_field = False  # these two are about the file that is being read
+        self._file_examples: list[_Object] = []
 
     def read(self, path: Path) -> Iterator[str]:
         """For each row, the texts in its fields, joined by newlines."""
+        self._file_has_a_field = False
+        self._file_examples = []
         with open_text(path, self.encoding) as file:
             try:
-                yield from self._read(file, path)
+                yield from _texts(self._rows(file, path))
             except RecursionError:
                 raise ValueError(f"{path} is nested too deeply; flatten its rows") from None
+        if self._file_examples and not self._file_has_a_field:
+            cause = f"{path} has no {self.fields[0]!r} in any row"
+            raise NoText(f"{cause}; {_advice(self._file_examples)}")
 
     def require_every_field(self) -> None:
         """A row may lack a field, but a field that every row lacks is a mistake."""
-        if self.advice and self.unseen_fields:
-            raise ValueError(f"no row has text in {self.unseen_fields[0]!r}; {self.advice}")
+        if self._examples and self.unseen_fields:
+            cause = f"no row has text in {self.unseen_fields[0]!r}"
+            raise ValueError(f"{cause}; {_advice(self._examples)}")
 
-    def _read(self, file: TextIO, path: Path) -> Iterator[str]:
+    def _rows(self, file: TextIO, path: Path) -> _Rows:
         values = _top_values(file, path, self.fields)
         first_two = list(islice(values, 2))
         if len(first_two) != 1:  # JSON Lines
             for line, row in chain(first_two, values):
-                yield self._text(row, f"line {line} of {path}")
+                yield f"line {line} of {path}", self._values(row)
             return
         line, value = first_two[0]
         if isinstance(value, list):
             for number, row in enumerate(value, start=1):
-                yield self._text(row, f"row {number} of {path}")
+                yield f"row {number} of {path}", self._values(row)
         elif isinstance(value, dict) and path.suffix.lower() == ".json":
-            self._check_fields(value, str(path))
+            self._note_fields(value)
             rows, fields = _unwrap(value, self.fields)
             for number, row in enumerate(rows, start=1):
-                yield _join(_reach(row, fields), f"row {number} of {path}")
+                yield f"row {number} of {path}", _reach(row, fields)
         else:
-            yield self._text(value, f"line {line} of {path}")
+            yield f"line {line} of {path}", self._values(value)
 
-    def _text(self, row: Any, where: str) -> str:
-        """A row is an object with some of the fields, or a bare string, or a list of those."""
+    def _values(self, row: Any) -> list[Any]:
+        """A row is an object, or a bare string, or a list of those."""
         values = []
         for item in row if isinstance(row, list) else [row]:
             if isinstance(item, dict):
-                self._check_fields(item, where)
+                self._note_fields(item)
                 values += _reach(item, self.fields)
-            elif isinstance(item, str | None):
+            elif item is not None:
+                self._file_has_a_field = True
                 values.append(item)
-            else:
-                raise NoText(f'{where} holds no text; write each row as {{"text": ...}}')
-        return _join(values, where)
+        return values
 
-    def _check_fields(self, row: dict[str, Any], where: str) -> None:
+    def _note_fields(self, row: _Object) -> None:
+        """Keep track of the fields that have been met, and of examples in case some never are."""
         if not row:
             return
-        if not any(_first_step(row, field)[0] in row for field in self.fields):
-            raise NoText(f"{where} has no {self.fields[0]!r}; {_advice(row)}")
+        if not self._file_has_a_field:
+            self._file_has_a_field = any(_first_step(row, field)[0] in row for field in self.fields)
+            if len(self._file_examples) < _MOST_EXAMPLES:
+                self._file_examples.append(row)
         if self.unseen_fields:
-            self.advice = self.advice or _advice(row)
             self.unseen_fields = [field for field in self.unseen_fields if not _reach(row, [field])]
+        if self.unseen_fields and len(self._examples) < _MOST_EXAMPLES:
+            self._examples.append(row)
 
 
 def _top_values(file: TextIO, path: Path, fields: list[str]) -> Iterator[tuple[int, Any]]:
     """The value on each line, or else the one value of the whole file, with its line's number."""
     is_first = True
+    keys = [f'"{field.partition(".")[0]}"' for field in fields]
+    has_key = False
     lines = iter(partial(file.readline, _MOST_AT_ONCE + 1), "")
     for number, text in enumerate(lines, start=1):
         if text.isspace():
@@ -98,14 +116,14 @@ def _top_values(file: TextIO, path: Path, fields: list[str]) -> Iterator[tuple[i
         if len(text) > _MOST_AT_ONCE:
             cause = f"the value at line {number} of {path} has over {_MOST_AT_ONCE:,} characters"
             raise ValueError(f"{cause}; use JSON Lines, with a whole object on each line")
+        has_key = has_key or any(key in text for key in keys)
         try:
             value = _parse(text)
         except json.JSONDecodeError as error:
             bad_line = number + text.rstrip().count("\n", 0, error.pos)
             cause = f"line {bad_line} of {path} is not valid JSON"
             message = f"{cause}; give a whole object on each line, or one array of objects"
-            keys = [field.partition(".")[0] for field in fields]
-            if number == 1 and not any(f'"{key}"' in text for key in keys):
+            if not has_key and not any(key in line for line in lines for key in keys):
                 raise NoText(message) from error  # such as a settings file with comments
             raise ValueError(message) from error
         del text  # it may be large, and is not needed while the rows are read
@@ -133,15 +151,30 @@ def _reach(value: Any, fields: list[str]) -> list[Any]:
         steps = [_first_step(value, field) for field in fields]
         for key, shared in groupby(steps, key=itemgetter(0)):
             if key in value:
-                found += _reach(value[key], [rest for _, rest in shared])
+                found += _reach(_unformatted(key, value[key]), [rest for _, rest in shared])
     elif "" in fields:
         found.append(value)
     return found
 
 
-def _first_step(value: dict[str, Any], field: str) -> tuple[str, str]:
+def _unformatted(key: str, value: Any) -> Any:
+    """Join a text that Telegram wrote in pieces: ["see ", {"type": "bold", "text": "this"}]."""
+    if key not in ("text", "text_entities") or not isinstance(value, list):
+        return value
+    objects = [piece for piece in value if not isinstance(piece, str)]
+    if not objects or not all(map(_is_formatted_piece, objects)):
+        return value
+    text = "".join(_reach(value, [""]))
+    return text if key == "text" else {"text": text}  # since that field is text_entities.text
+
+
+def _is_formatted_piece(piece: Any) -> bool:
+    return isinstance(piece, dict) and "type" in piece and isinstance(piece.get("text"), str)
+
+
+def _first_step(value: _Object, field: str) -> tuple[str, str]:
     """The key that a field takes in this object, and the rest of the field."""
-    if not field:  # chat exports mix plain strings with objects such as {"text": ..., "bold": ...}
+    if not field:  # a field that ends at an object means that object's text
         return "text", ""
     if field in value:  # a key may itself hold dots
         return field, ""
@@ -149,7 +182,7 @@ def _first_step(value: dict[str, Any], field: str) -> tuple[str, str]:
     return key, rest
 
 
-def _unwrap(whole: dict[str, Any], fields: list[str]) -> tuple[list[Any], list[str]]:
+def _unwrap(whole: _Object, fields: list[str]) -> tuple[list[Any], list[str]]:
     """The rows of a file that is one object, and the fields that lead on from each row.
 
     If all the fields lead into one list, as data.text does in {"data": [...]}, that holds the rows.
@@ -168,30 +201,51 @@ def _unwrap(whole: dict[str, Any], fields: list[str]) -> tuple[list[Any], list[s
     return [whole], fields
 
 
-def _join(values: list[Any], where: str) -> str:
-    for value in values:
-        if not isinstance(value, str | None):
-            raise NoText(f"{where} has {type(value).__name__}, not text, in its --text_field")
-    text = "\n".join(value for value in values if value)
-    half = _HALF_A_CHARACTER.search(text)
-    if half:
-        raise ValueError(f"{where} holds half a character, {half[0]!a}; remove it")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+def _texts(rows: _Rows) -> Iterator[str]:
+    """Each row's values, as one text."""
+    for where, values in rows:
+        for value in values:
+            if not isinstance(value, str | None):
+                cause = f"{where} has {type(value).__name__}, not text"
+                message = f"{cause}; a row needs a string in its --text_field"
+                later_values = chain.from_iterable(later for _, later in rows)
+                if any(isinstance(later, str) for later in later_values):
+                    raise ValueError(message)  # since a folder must not skip this file
+                raise NoText(message)
+        text = "\n".join(value for value in values if value)
+        half = _HALF_A_CHARACTER.search(text)
+        if half:
+            raise ValueError(f"{where} holds half a character, {half[0]!a}; remove it")
+        yield text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _advice(row: dict[str, Any]) -> str:
-    """The fields that would find text in this row, with those that find the most text first."""
+def _advice(rows: list[_Object]) -> str:
+    """The fields that would find text in these rows, with those that find the most text first."""
     sizes = Counter[str]()
-    for field, text in _strings(row, ()):
+    counts = Counter[str]()
+    for field, text in _strings(rows, ()):
         sizes[field] += len(text)
+        counts[field] += 1
+    total = sizes.total()
+
+    # Some files give each item a key of its own, which then leads to that one item alone.
+    of_one_item = Counter[str]()
+    for field, size in list(sizes.items()):
+        is_one_of_many = counts[field] == 1 and size < total / 10
+        if is_one_of_many or any(map(_NUMBER_OR_UUID.fullmatch, field.split("."))):
+            of_one_item[field] = sizes.pop(field)
+    remedy = 'write each row as {"text": ...}'
+    if of_one_item.total() > total / 2:
+        example = of_one_item.most_common(1)[0][0]
+        cause = f"each text has a key of its own, as in {example!r}"
+        return f"no --text_field will work, since {cause}; {remedy}"
+
     offers = []
     for field, _ in sizes.most_common(9):
-        values = _reach(row, [field])
+        values = _reach(rows, [field])
         if values and all(isinstance(value, str | None) for value in values):
             offers.append(field)
-    if not offers:
-        return 'write each row as {"text": ...}'
-    return f"choose a --text_field from {offers}"
+    return f"choose a --text_field from {offers}" if offers else remedy
 
 
 def _strings(value: Any, keys: tuple[str, ...]) -> Iterator[tuple[str, str]]:
@@ -199,8 +253,8 @@ def _strings(value: Any, keys: tuple[str, ...]) -> Iterator[tuple[str, str]]:
     if isinstance(value, str):
         yield ".".join(keys), value
     elif isinstance(value, list):
-        for item in value[:100]:
+        for item in value[:_MOST_EXAMPLES]:
             yield from _strings(item, keys)
     elif isinstance(value, dict):
         for key, inner in value.items():
-            yield from _strings(inner, (*keys, key))
+            yield from _strings(_unformatted(key, inner), (*keys, key))

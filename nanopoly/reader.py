@@ -4,7 +4,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import chain, takewhile
+from itertools import chain, takewhile, zip_longest
 from pathlib import Path
 
 from nanopoly.configurator import ROW_FILES, TABLES
@@ -21,7 +21,8 @@ _Limits = dict[str, int | None]  # the most bytes of each split
 
 _SCORED_FIRST = ("heldout", "val", "train")  # what one of these takes, the later ones cannot have
 _MARKER = re.compile(r"(?m)^ *<\|endoftext\|> *$\n?")
-_GUTENBERG_LINE = re.compile(r"(?im)^ *\*\*\* ?(START|END) OF .*PROJECT GUTENBERG.*\n?")
+_GUTENBERG_LINE = re.compile(r"(?im)^( *\*\*\* ?(?:START|END) OF .*PROJECT GUTENBERG.*\n?)")
+_LONGEST_LICENCE = 50_000  # characters; a longer text outside a book must include the user's own
 
 
 @dataclass
@@ -116,7 +117,7 @@ class Reader:
         is_kept = set(kept)
         for file in found:
             heading = "files read" if file in is_kept else "files skipped"
-            self._counts[heading][file.suffix.lower() or "other"] += 1
+            self._counts[heading][file.suffix.lower() or "with no extension"] += 1
         return kept
 
     def _follow_names(
@@ -201,26 +202,34 @@ class Reader:
         return self._json.read(file)
 
     def _read_plain(self, file: Path) -> Iterator[str]:
-        """A file's text. Of a Project Gutenberg book, only what is between START and END."""
-        is_inside = True
-        for number, chunk in enumerate(read_text([file], self.encoding)):
-            lines = list(_GUTENBERG_LINE.finditer(chunk)) if "***" in chunk else []
-            if number == 0 and lines and lines[0][1].upper() == "START":
-                is_inside = False
-            parts = []
-            done = 0
-            for line in lines:
-                if is_inside:
-                    parts.append(chunk[done : line.start()])
-                is_inside = line[1].upper() == "START"
-                done = line.end()
-            if is_inside:
-                parts.append(chunk[done:])
-            book = "".join(parts)
-            if len(book) < len(chunk):
-                kind = "of Project Gutenberg's header and licence"
-                self._counts["characters dropped"][kind] += len(chunk) - len(book)
-            yield book
+        """A file's text, without the header and the licence of a Project Gutenberg book."""
+        held = ""  # text that may yet prove to be a header or a licence
+        is_kept = False  # whether the text since the last START or END line is neither
+        is_after_end = False
+        for chunk in read_text([file], self.encoding):
+            parts = _GUTENBERG_LINE.split(chunk) if "***" in chunk else [chunk]
+            for text, line in zip_longest(parts[::2], parts[1::2], fillvalue=""):
+                is_start = line.lstrip(" *").upper().startswith("START")
+                is_end = bool(line) and not is_start
+                held += text
+                if is_end or len(held) > _LONGEST_LICENCE:
+                    is_kept = True
+                if is_kept:
+                    yield held
+                    held = ""
+                if line:
+                    self._count_licence(held + line)
+                    held = ""
+                    is_kept = is_start
+                    is_after_end = is_end
+        if not is_after_end:
+            yield held
+        elif held:
+            self._count_licence(held)
+
+    def _count_licence(self, text: str) -> None:
+        kind = "of Project Gutenberg's header and licence"
+        self._counts["characters dropped"][kind] += len(text)
 
 
 def require_rows(paths: Iterable[Path]) -> None:

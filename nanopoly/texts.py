@@ -73,7 +73,8 @@ def open_text(path: Path, encoding: str) -> Iterator[TextIO]:
             remedy = "name its encoding with --encoding, such as cp1252, utf-16 or utf-16-le"
             if path.suffix == ".bin":
                 remedy = "if it holds token ids, give its folder as the --dataset"
-            raise ValueError(f"{path} is not {encoding} text ({reason}); {remedy}") from error
+            name = "UTF-8" if encoding == "utf-8-sig" else encoding
+            raise ValueError(f"{path} is not {name} text ({reason}); {remedy}") from error
 
 
 def check_encoding(encoding: str) -> None:

@@ -58,6 +58,12 @@ def test_documents_are_shuffled_whole_and_each_ends_in_a_token(tmp_path, flags, 
     assert json.loads((tmp_path / "d/meta.json").read_text())["format"] == 2
 
 
+def test_the_summary_accounts_for_every_token(opened, capsys):
+    opened("a.jsonl", rows(f"no{n}" for n in range(10, 40)))
+    out = capsys.readouterr().out
+    assert " 135 tokens for 108 bytes of text and the ends of 27 documents\n" in out
+
+
 def test_ways_of_saving_rows_give_one_dataset(opened):
     clean = opened("clean.jsonl", rows(STORIES)).fingerprint
     for name, content in {
@@ -91,11 +97,10 @@ def test_the_same_file_read_another_way_is_another_dataset(opened):
 @pytest.mark.parametrize(
     "row, cause",
     [
-        ('{"story": "a"}', "--text_field from ['story']"),
         ('{"text": 5}', "int, not text"),
         ('{"text": ["a", true]}', "bool, not text"),
         ('{"text": "cut o', "not valid JSON"),
-        ("12", "holds no text"),
+        ("12", "int, not text"),
         ('{"text": "a\\udcff"}', "half a character"),
     ],
 )
@@ -171,7 +176,7 @@ def test_clutter_is_skipped_and_everything_is_counted(opened, tmp_path, capsys):
         (folder / name).symlink_to(target)
     run(prepare, "--input", folder, "--out_dir", folder / "data")
     assert capsys.readouterr().out.splitlines()[-3:] == [
-        "  files skipped: 2 other, 2 .bak, 1 .gif, 1 .svg, 1 .orig, 1 .txt~",
+        "  files skipped: 2 with no extension, 2 .bak, 1 .gif, 1 .svg, 1 .orig, 1 .txt~",
         "  files read: 1 .txt, 1 .json, 1 .jl",
         "  documents dropped: 2,000 empty",
     ]
@@ -217,7 +222,7 @@ def test_several_fields_are_joined_by_a_line_end(opened, tmp_path, name, content
         ("a.csv", "id,text\n1,a\n2,one, two\n", "line 3 .* more cells"),
         ("a.csv", 'id,text\n1,"never closed\n2,b\n', "line .* quote"),
         ("a.json", '[\n{"text": "a"},\n{"text": "b"}', "line 3 .* not valid JSON"),
-        ("a.json", '[{"text": "a"}, {"body": "b"}]', r"row 2 .* \['body'\]"),
+        ("a.json", '[{"id": 1}, {"body": "b"}]', r"no 'text' in any row.* \['body'\]"),
         ("a.json", json.dumps([{"text": "a"}] * 9), "over 99 characters; use JSON Lines"),
         ("a.jsonl", rows(["a"] * 9), "all the documents are equal"),
         ("a.jsonl", rows([None] * 9), "no train text is left .* 9 empty"),
@@ -270,7 +275,7 @@ def test_what_is_named_for_scoring_never_trains(tmp_path, monkeypatch, capsys):
     run(prepare, "--input=d", *flags)
     found = documents(load_dataset("out"))
     assert found == {"train": ["aaa"], "val": ["bbb", "cc"], "heldout": ["hh"]}
-    assert "dropped: 4 that another split scores" in capsys.readouterr().out
+    assert "dropped: 4 already in the validation or heldout split" in capsys.readouterr().out
     assert "named for scoring" in refusal(prepare, "--input=d/val", *flags)
     shutil.copy("h.txt", "copy.txt")
     assert "no train text is left" in refusal(prepare, "--input=copy.txt", *flags)

@@ -81,7 +81,7 @@ def test_an_ascii_locale(text, tmp_path):
 @pytest.mark.parametrize(
     "content, flags, causes",
     [
-        ("café au lait ".encode("cp1252") * 9, (), ["in.txt", "--encoding"]),
+        ("café au lait ".encode("cp1252") * 9, (), ["in.txt is not UTF-8 text", "--encoding"]),
         (b"some text " * 9, ("--encoding", "klingon"), ["klingon"]),
         (b"", (), ["has 0 characters", "needs 2"]),
         (b"ab ab ab ab ab ab ab ab ab ab", ("--tokenizer", "bpe"), ["for 259 tokens, not 512"]),
@@ -274,6 +274,7 @@ def test_the_share_of_validation_that_also_trains_is_measured(tmp_path, share, c
     out, err = capsys.readouterr()
     said = float(out.partition("% of the val text is in training")[0].split()[-1])
     assert said == pytest.approx(100 * share, abs=1) and bool(err) == (share > 0.1)
+    assert not err or "of the val text is also in training" in err
     warn.cache_clear()
     load_dataset(folder)  # as each later run does
     assert capsys.readouterr().err == err

@@ -7,6 +7,7 @@ import io
 import json
 import random
 import shlex
+import uuid
 
 import pytest
 from commands import refusal
@@ -130,6 +131,67 @@ def test_a_refusal_offers_fields_that_work(read, name, content, field):
     assert all(len(read(name, content, text_field=offer)) == 2 for offer in offers)
 
 
+def keyed_by(keys):
+    return {key: {"role": "user", "parts": [f"This is what {key} said."]} for key in keys}
+
+
+UUIDS = [str(uuid.UUID(int=n * 7**40)) for n in range(40)]
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        [{"title": "Hi", "mapping": keyed_by(UUIDS[n::10])} for n in range(10)],
+        [{"title": "Hi", "mapping": keyed_by(UUIDS[:2])}],
+        {"who": {"0": "Ann", "1": "Bob"}, "text": {"0": "Hello", "1": "Bye"}},
+        keyed_by(f"post_{n}" for n in range(30)),
+    ],
+    ids=["ChatGPT", "one short chat", "pandas", "other keys"],
+)
+def test_a_field_that_holds_one_item_of_many_is_not_offered(read, value):
+    with pytest.raises(ValueError, match="no --text_field will work.*write each row as"):
+        read("a.json", json.dumps(value))
+
+
+@pytest.mark.parametrize(
+    "value, offers",
+    [
+        ([{"photo": "a.jpg"}] + [{"body": "Some words"}] * 9, "['body']"),
+        ([{"body": "Some words", "likes": {key: "+"}} for key in UUIDS], "['body']"),
+        ({"log": [{"text": ["see ", {"type": "bold", "text": "this"}]}]}, "['log.text']"),
+        ({"q": "Why so?", "a": "Just so.", "hint": "Think"}, "['a', 'q', 'hint']"),
+    ],
+)
+def test_the_fields_that_hold_the_text_are_offered(read, value, offers):
+    with pytest.raises(ValueError) as error:
+        read("a.json", json.dumps(value))
+    assert str(error.value).endswith(f"choose a --text_field from {offers}")
+
+
+@pytest.mark.parametrize("field", ["messages.text", "messages.text_entities.text"])
+def test_the_pieces_of_a_formatted_text_are_one_text(read, field):
+    bold, link = {"type": "bold", "text": "this"}, {"type": "link", "text": ".org"}
+    texts = [["see ", bold, " now"], [bold, link], ["two", "lines"]]
+    messages = [{"text": text, "text_entities": text} for text in texts]
+    messages[2]["text_entities"] = [{"text": "two"}, {"text": "lines"}]
+    found = read("a.json", json.dumps({"messages": messages}), text_field=field)
+    assert found == ["see this now", "this.org", "two\nlines"]
+    blocks = [{"content": [{"type": "text", "text": text} for text in "ab"]}]
+    assert read("a.json", json.dumps(blocks), text_field="content") == ["a\nb"]
+
+
+@pytest.mark.parametrize("place", [0, 40, 300])
+@pytest.mark.parametrize("name, dump", [("a.json", json.dumps), ("a.jsonl", json_lines)])
+def test_a_row_without_the_field_is_empty(tmp_path, name, dump, place):
+    texts = [f"message {n}" for n in range(100, 400)]
+    rows = [{"text": text} for text in texts]
+    rows[place:place] = [{"photo": "a.jpg"}] * 150
+    (tmp_path / name).write_text(dump(rows))
+    for source in (tmp_path, tmp_path / name):
+        found, summary = documents(source)
+        assert found == texts and "documents dropped: 150 empty" in summary
+
+
 def test_json_that_is_nested_too_deeply_is_refused(read):
     with pytest.raises(ValueError, match="nested too deeply"):
         read("a.json", "[" * 5000 + "]" * 5000)
@@ -170,6 +232,8 @@ def tree(tmp_path):
         ("old.gz", gzip.compress(random.Random(0).randbytes(9000), mtime=0)),
         ("package-lock.json", json.dumps({"name": "x" * 999}, indent=1).encode()),
         ("tsconfig.json", b'{\n// a comment\n"strict": true}'),
+        ("log.jsonl", b'{"loss": 3}\n{"loss": 2}\n{"loss": 1}\n{"lo'),
+        ("sizes.json", b'[{"text": 12}, {"text": 14}]'),
         ("losses.csv", b"step,loss\n1,2.5\n"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -188,8 +252,10 @@ def test_a_file_without_text_is_skipped_and_counted(tree, name, content):
         ("c.md", "from Notepad".encode("utf-16"), "c.md .* --encoding"),
         ("c.txt", "with no mark".encode("utf-16-le"), "c.txt .* --encoding"),
         ("c.json", b'[{"text": "a"}, {"text": "cut o', "c.json is not valid JSON"),
+        ("c.json", b'[{"text": 5}, {"text": "a"}]', "row 1 of .* has int, not text"),
+        ("c.jsonl", b'{"id": 1}\n{"i\n{"text": "a"}', "line 2 of .* not valid JSON"),
     ],
-    ids=["cp1252", "utf-16", "utf-16-le", "cut off"],
+    ids=["cp1252", "utf-16", "utf-16-le", "cut off", "a number first", "a broken line first"],
 )
 def test_text_that_cannot_be_read_is_never_skipped(tree, name, content, cause):
     (tree / name).write_bytes(content)

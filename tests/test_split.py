@@ -172,10 +172,10 @@ def test_each_file_has_its_share_of_what_a_run_scores(split, sizes, flags, name)
 def test_the_beginnings_of_documents_are_not_favoured(split):
     files = {f"in/{n}": numbered_lines(n, 20_000) for n in range(100)}
     val = split(files | {"a.txt": "xx"}, "a.txt", "--val=in")["val"]
-    scored = "".join(val).splitlines()[: Config.eval_tokens // 50]
+    first_half = "".join(val).splitlines()[:20_000]
     data = load_dataset("out")
     assert (data.splits["val"] == data.tokenizer.end_of_text).sum() == len(files)
-    assert fmean(int(line[3:]) < 200 for line in scored) == pytest.approx(0.5, abs=0.2)
+    assert fmean(int(line[3:]) < 200 for line in first_half) == pytest.approx(0.5, abs=0.15)
 
 
 def test_one_text_keeps_its_order_however_large(split):
@@ -288,6 +288,19 @@ def test_a_book_whose_header_was_deleted_loses_only_its_licence(split):
     book = prose(0, 999) + "\n"
     found = split({"a.txt": downloaded(book).partition("OWLS ***\n")[2]}, "a.txt")
     assert found == {"train": [book[:900]], "val": [book[900:]]}
+
+
+@pytest.mark.parametrize("chunk", [500, 1 << 20])
+@pytest.mark.parametrize("layout", ["{book}{mine}", "{mine}{book}", "{book}{mine}{book}"])
+def test_much_text_outside_a_book_is_the_users_own(split, layout, chunk, monkeypatch):
+    monkeypatch.setattr("nanopoly.texts.CHUNK", chunk)
+    book, mine = prose(0, 5000) + "\n", prose(1, 51_000) + "\n"
+    found = split({"a.txt": layout.format(book=downloaded(book), mine=mine)}, "a.txt")
+    text = found["train"][0] + found["val"][0]
+    assert mine in text and text.count(book) == layout.count("{book}")
+    # A header or licence goes only if it does not touch the user's text.
+    assert text.count("Title: Owls") == layout.count("{mine}{book}")
+    assert text.count("THE FULL LICENSE") == 99 * layout.count("{book}{mine}")
 
 
 # ---- Sorted lists ----
