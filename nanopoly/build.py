@@ -12,6 +12,7 @@ weights, such as a copy of the embedding, is then derived from the weights that 
 """
 
 import random
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import fields, replace
@@ -31,6 +32,8 @@ from nanopoly.roles import Role, declared_roles, find_roles, stacks
 from nanopoly.trial import require_same_shape, undone
 
 Model = Any  # the GPT of any model file; they share an interface, and no base class
+# Building patches classes and seeds the whole process, so two threads must not build at once.
+_BUILDING = threading.RLock()
 
 
 def build_model(
@@ -44,7 +47,7 @@ def build_model(
     It is on `device`, which is by default the one that the config names.
     """
     device = device or choose_device(config.device)
-    with sources.noting_files_read() as files_read:
+    with _BUILDING, sources.noting_files_read() as files_read:
         if saved:
             model = _model_for_checkpoint(config, vocab_size, saved).to(device)
         else:

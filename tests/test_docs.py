@@ -50,6 +50,7 @@ def test_a_command_takes_the_words_that_the_manual_shows(name, words, tmp_path, 
     for folder in ("out/quickstart", "results", "docs/img", "tests"):
         Path(folder).mkdir(parents=True)
     shutil.copy(ROOT / "tests/guest_layers.py", "tests")
+    shutil.copy(ROOT / "model_triplu.py", "model_mine.py")
     Path("squashed.py").write_text("base = 'quickstart.py'")
     examples = re.findall(r"(?s)```python\n(.*?)```", GUEST_PAGE.read_text(encoding="utf-8"))
     Path("mine.py").write_text(examples[0], encoding="utf-8")

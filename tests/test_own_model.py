@@ -5,6 +5,7 @@ import io
 import re
 import shutil
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -58,6 +59,16 @@ def built(model="mine", **settings):
 
 
 # ---- Initialisation ----
+
+
+def test_threads_that_build_at_once_get_the_same_weights_and_leave_torch_as_it_was():
+    reset_parameters = torch.nn.Linear.reset_parameters
+    alone = built("triplu").state_dict()
+    with ThreadPoolExecutor(3) as pool:
+        models = list(pool.map(built, ["triplu"] * 3))
+    for model in models:
+        torch.testing.assert_close(model.state_dict(), alone, rtol=0, atol=0)
+    assert torch.nn.Linear.reset_parameters is reset_parameters
 
 
 @pytest.mark.parametrize(

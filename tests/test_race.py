@@ -17,7 +17,7 @@ def test_the_dash_arms_are_what_the_stored_search_found(layer, arm):
     enough = next(rung for rung in ladder if max(rung.best_losses("nats").values()) <= 1.88)
     found = arms[best.name] | dict(
         ffn=dict(kind=layer, rescale=best_value(sizes["tuning"]["ffn.rescale"][best.name])),
-        learning_rate=best.learning_rate,
+        learning_rate=best.runs[0]["learning_rate"],
         max_iters=enough.runs[0]["step"],
     )
     assert load_config("shakespeare_char.py", arm) == load_config("shakespeare_char.py", arm, found)
