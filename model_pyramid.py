@@ -838,40 +838,45 @@ def rescale_ffn(block: Any, n_embd: int, factor: float, features: Callable | Non
     A layer's initial scale can move its loss as much as its formula does. So we measure what
     proj_out reads on random input, and scale that to `factor` times the size of a GELU's output.
 
-    A layer that is not built like ours gets the multiplier on its output. We then measure that
-    output, or `features(x)` if the caller can work out what the layer's last matrices read.
+    If the layer's only Linears are proj_in and proj_out, the multiplier goes on proj_out's input.
+    Otherwise it goes on the layer's output, and we measure that output. A caller can instead give
+    `features`, a function that returns the layer's hidden features, and then we measure those.
     """
-    if factor is False:
+    if factor is False:  # False turns the option off, and True counts as 1
         return
     if not isinstance(factor, int | float) or not 0 < factor < math.inf:
         raise ValueError(f"rescale must be True, False or a number above 0, not {factor!r}")
-    gelu_weight = nn.Linear(n_embd, n_embd).weight
+    # The target is the root mean square of a new MLP's hidden features.
+    mlp_weight = nn.Linear(n_embd, n_embd).weight
     x = torch.randn(32, 8, n_embd)
-    wanted = factor * F.gelu(F.linear(x, gelu_weight)).square().mean().sqrt()
+    wanted = factor * F.gelu(F.linear(x, mlp_weight)).square().mean().sqrt()
 
     def multiplier_of(values: Tensor) -> Tensor:
         size = values.norm() / values.numel() ** 0.5  # the root mean square
         return torch.where(size > 0, wanted.to(size) / size, float(factor))
 
-    x = x.to(next(block.parameters()))
-    read, output = _run_once(block.ffn, x)
-    if read is not None and isinstance(block.ffn.proj_out, _CellLinear):
-        block.ffn.proj_out.alpha = nn.Buffer(multiplier_of(read))
-    elif read is not None:
-        block.ffn.proj_out = _Rescaled(block.ffn.proj_out, multiplier_of(read))
+    x = x.to(next(block.parameters()))  # to the block's device and precision
+    hidden, output = _run_once(block.ffn, x)
+    if hidden is not None and isinstance(block.ffn.proj_out, _CellLinear):
+        block.ffn.proj_out.alpha = nn.Buffer(multiplier_of(hidden))
+    elif hidden is not None:
+        block.ffn.proj_out = _Rescaled(block.ffn.proj_out, multiplier_of(hidden))
     else:
         block.rescale = nn.Buffer(multiplier_of(features(x) if features else output))
 
 
 def _run_once(layer: Any, x: Tensor) -> tuple[Tensor | None, Tensor]:
-    """What the layer's proj_out reads, if it is built as ours are, and the layer's output."""
+    """Return the input of proj_out, and the layer's output.
+
+    The first is None unless the layer's only Linears are proj_in and proj_out.
+    """
     linears = {name for name, part in layer.named_modules() if isinstance(part, nn.Linear)}
     is_like_ours = linears == {"proj_in", "proj_out"} and type(layer.proj_out) in (
         nn.Linear,
         _CellLinear,
     )
     inputs: list[Tensor] = []
-    with ExitStack() as undo:
+    with ExitStack() as undo:  # on leaving, it removes the hook and restores train or eval mode
         if is_like_ours:
             hook = layer.proj_out.register_forward_pre_hook(lambda _, args: inputs.extend(args))
             undo.callback(hook.remove)
@@ -898,7 +903,7 @@ class _Rescaled(nn.Linear):
 def match_scale(layer: Any, host_ffn: nn.Module, n_embd: int, x: Tensor | None = None) -> nn.Module:
     """Scale a new layer's weights, so that its output is as large as that of the FFN it replaces.
 
-    Both are measured on `x`. By default that is noise, such as a new LayerNorm would give them.
+    Both are measured on `x`. By default x is standard normal, like a new LayerNorm's output.
     """
     like = next(host_ffn.parameters())
     layer.to(like)  # the same device and precision

@@ -65,12 +65,13 @@ def _hidden_size(hidden: int | None, n_embd: int, factors: int) -> int:
 def _alpha(alpha: float | None, n_embd: int, factors: int) -> float:
     """By default, the α that makes a product about as large as a GELU's output at initialisation.
 
-    If each factor has the standard deviation s, their product has s ** factors, and GELU(s) is near
-    s / 2. This rule is ours. It gives 4.9 at width 256, where the TriPLU paper uses 5.
+    If each factor has the standard deviation s, their product has the standard deviation
+    s ** factors. A GELU roughly halves a small input, so we solve α · s ** factors = s / 2.
+    This rule is ours. It gives 4.9 at width 256, where the TriPLU paper uses 5.
     """
     if alpha is not None:
         return _number("alpha", alpha)
-    s = _STD * math.sqrt(n_embd)
+    s = _STD * math.sqrt(n_embd)  # for an input that a LayerNorm has normalised
     return 0.5 * s ** (1 - factors)
 
 
@@ -118,7 +119,7 @@ class Gated(nn.Module):
         super().__init__()
         hidden = _hidden_size(hidden, n_embd, factors=2)
         self.activation = activation
-        self.alpha = _alpha(alpha, n_embd, factors=2)
+        self.alpha = _alpha(alpha, n_embd, factors=2)  # 1 by default; None asks for TriPLU's rule
         self.proj_in = _Linear(n_embd, 2 * hidden)
         self.proj_out = _Linear(hidden, n_embd, std=out_std)
         self.multiplications = hidden
@@ -149,8 +150,8 @@ class GPTConfig:
     qk_norm: bool = False  # normalise queries and keys, which allows higher learning rates
     out_std: float = _STD  # the standard deviation of each proj_out's initial weights
     tie_weights: bool = False  # the head shares the embedding's matrix, as in nanoGPT
-    seed: int = 0  # passed on to any layer that has a set_step method; none in this file has
-    look_back: int = 0  # attention and the FFN also read a learned share of so many earlier tokens
+    seed: int = 0  # only for FFNs that make random choices at each step; it seeds no weights
+    look_back: int = 0  # how many earlier tokens are mixed into what attention and the FFN read
 
     def __post_init__(self) -> None:
         _check_config(self)
@@ -163,6 +164,7 @@ class _Attention(nn.Module):
         self.qkv = _Linear(config.n_embd, 3 * config.n_embd)
         self.factor = _Linear(config.n_embd, config.n_embd) if config.attn_product else None
         self.proj_out = _Linear(config.n_embd, config.n_embd, std=config.out_std)
+        # Per token: queries times keys, and then attention weights times values.
         self.multiplications = 2 * config.block_size * config.n_embd
 
     def forward(self, x: Tensor) -> Tensor:
@@ -189,11 +191,12 @@ def _rotate(x: Tensor) -> Tensor:
     """Rotary positions: turn each pair of features by an angle that grows with the position."""
     T = x.size(-2)  # x is (B, n_head, T, head size)
     pairs = x.size(-1) // 2
+    # In radians per token, from 1 down to about 1/10,000.
     speeds = 10_000 ** -(torch.arange(pairs, device=x.device) / pairs)
     angles = torch.arange(T, device=x.device)[:, None] * speeds  # (T, pairs)
     cos = angles.cos().to(x.dtype)
     sin = angles.sin().to(x.dtype)
-    a, b = x.chunk(2, dim=-1)
+    a, b = x.chunk(2, dim=-1)  # feature i is paired with feature i + pairs
     return torch.cat([a * cos - b * sin, a * sin + b * cos], dim=-1)
 
 
@@ -209,7 +212,7 @@ class _Block(nn.Module):
             self.ffn_norm = nn.LayerNorm(config.n_embd, bias=False)
             self.ffn_mix = _LookBack(config) if config.look_back else nn.Identity()
             self.ffn = _build_ffn(config, options)
-        # Two options can multiply the FFN's output. Both of these are None by default.
+        # The options "rezero" and "rescale" can multiply the FFN's output. Both are off by default.
         self.gain = _rezero_gain(options, config.n_embd)  # a learned number
         self.rescale: Tensor | None
         self.register_buffer("rescale", None)  # a fixed number, which rescale_ffn may set
@@ -392,9 +395,12 @@ class Power(nn.Module):
         sign = z.detach().sign()
         power = 1 + self.weight
         if self.form == "integer":
+            # Rounding has no gradient. Adding this zero keeps the rounded value, but lets the
+            # gradient through. That is the straight-through estimator.
             zero_with_gradient = power - power.detach()
             power = power.detach().round() + zero_with_gradient
             sign = torch.where(power % 2 == 0, 1.0, sign)  # an even power is never negative
+        # The product of all |z| ** power is exp(Σ power · log |z|). The 1e-6 avoids log(0).
         logarithms = power * (z.abs() + 1e-6).log()
         product = logarithms.sum(-2).exp()  # (..., hidden)
         if self.form != "log":
@@ -446,9 +452,11 @@ class _LookBack(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         T = x.size(1)
         padded = F.pad(x, (0, 0, len(self.shares), 0))  # (B, look_back + T, n_embd)
-        shares = 5 * self.shares  # so that they learn five times as fast; we did not tune the 5
-        for first, share in enumerate(shares):
-            earlier = padded[:, first : first + T]
+        # AdamW's steps have the same size whatever the gradient's scale, so this factor makes the
+        # shares learn five times as fast. We did not tune the 5.
+        shares = 5 * self.shares
+        for start, share in enumerate(shares):
+            earlier = padded[:, start : start + T]  # x, delayed by look_back - start tokens
             x = x.addcmul(share, earlier)  # x + share * earlier
         return x
 
@@ -473,38 +481,43 @@ def rescale_ffn(block: Any, n_embd: int, factor: float, features: Callable | Non
     A layer's initial scale can move its loss as much as its formula does. So we measure what
     proj_out reads on random input, and scale that to `factor` times the size of a GELU's output.
 
-    A layer that is not built like ours gets the multiplier on its output. We then measure that
-    output, or `features(x)` if the caller can work out what the layer's last matrices read.
+    If the layer's only Linears are proj_in and proj_out, the multiplier goes on proj_out's input.
+    Otherwise it goes on the layer's output, and we measure that output. A caller can instead give
+    `features`, a function that returns the layer's hidden features, and then we measure those.
     """
-    if factor is False:
+    if factor is False:  # False turns the option off, and True counts as 1
         return
     if not isinstance(factor, int | float) or not 0 < factor < math.inf:
         raise ValueError(f"rescale must be True, False or a number above 0, not {factor!r}")
-    gelu_weight = _Linear(n_embd, n_embd).weight
+    # The target is the root mean square of a new MLP's hidden features.
+    mlp_weight = _Linear(n_embd, n_embd).weight
     x = torch.randn(32, 8, n_embd)
-    wanted = factor * F.gelu(F.linear(x, gelu_weight)).square().mean().sqrt()
+    wanted = factor * F.gelu(F.linear(x, mlp_weight)).square().mean().sqrt()
 
     def multiplier_of(values: Tensor) -> Tensor:
         size = values.norm() / values.numel() ** 0.5  # the root mean square
         return torch.where(size > 0, wanted.to(size) / size, float(factor))
 
-    x = x.to(next(block.parameters()))
-    read, output = _run_once(block.ffn, x)
-    if read is not None:
-        block.ffn.proj_out = _Rescaled(block.ffn.proj_out, multiplier_of(read))
+    x = x.to(next(block.parameters()))  # to the block's device and precision
+    hidden, output = _run_once(block.ffn, x)
+    if hidden is not None:
+        block.ffn.proj_out = _Rescaled(block.ffn.proj_out, multiplier_of(hidden))
     else:
         block.rescale = nn.Buffer(multiplier_of(features(x) if features else output))
 
 
 def _run_once(layer: Any, x: Tensor) -> tuple[Tensor | None, Tensor]:
-    """What the layer's proj_out reads, if it is built as ours are, and the layer's output."""
+    """Return the input of proj_out, and the layer's output.
+
+    The first is None unless the layer's only Linears are proj_in and proj_out.
+    """
     linears = {name for name, part in layer.named_modules() if isinstance(part, nn.Linear)}
     is_like_ours = linears == {"proj_in", "proj_out"} and type(layer.proj_out) in (
         nn.Linear,
         _Linear,
     )
     inputs: list[Tensor] = []
-    with ExitStack() as undo:
+    with ExitStack() as undo:  # on leaving, it removes the hook and restores train or eval mode
         if is_like_ours:
             hook = layer.proj_out.register_forward_pre_hook(lambda _, args: inputs.extend(args))
             undo.callback(hook.remove)
@@ -531,7 +544,7 @@ class _Rescaled(nn.Linear):
 def match_scale(layer: Any, host_ffn: nn.Module, n_embd: int, x: Tensor | None = None) -> nn.Module:
     """Scale a new layer's weights, so that its output is as large as that of the FFN it replaces.
 
-    Both are measured on `x`. By default that is noise, such as a new LayerNorm would give them.
+    Both are measured on `x`. By default x is standard normal, like a new LayerNorm's output.
     """
     like = next(host_ffn.parameters())
     layer.to(like)  # the same device and precision
@@ -556,7 +569,7 @@ def match_scale(layer: Any, host_ffn: nn.Module, n_embd: int, x: Tensor | None =
 
 
 # ==================================================================================================
-# You can stop reading here. What follows only reads and checks arguments.
+# You can stop reading here. What follows checks the arguments, and builds each FFN from them.
 # ==================================================================================================
 
 
