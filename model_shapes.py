@@ -412,7 +412,7 @@ class _Block(nn.Module):
             self.ffn_norm = nn.LayerNorm(config.n_embd)
         # Two options can multiply the FFN's output. Both of these are None by default.
         self.gain = _rezero_gain(options, config.n_embd)  # a learned number
-        self.rescale: Tensor | None
+        self.rescale: Tensor | None  # this only declares the type, and the next line creates it
         self.register_buffer("rescale", None)  # a fixed number, which rescale_ffn may set
 
     def forward(self, x: Tensor) -> Tensor:
@@ -503,8 +503,8 @@ def rescale_ffn(block: Any, n_embd: int, factor: float, features: Callable | Non
     proj_out reads on random input, and scale that to `factor` times the size of a GELU's output.
 
     If the layer's only Linears are proj_in and proj_out, the multiplier goes on proj_out's input.
-    Otherwise it goes on the layer's output, and we measure that output. A caller can instead give
-    `features`, a function that returns the layer's hidden features, and then we measure those.
+    Otherwise it goes on the layer's output. In that case we measure the output, or `features(x)` if
+    the caller gives a function that returns the layer's hidden features.
     """
     if factor is False:  # False turns the option off, and True counts as 1
         return
@@ -517,6 +517,7 @@ def rescale_ffn(block: Any, n_embd: int, factor: float, features: Callable | Non
 
     def multiplier_of(values: Tensor) -> Tensor:
         size = values.norm() / values.numel() ** 0.5  # the root mean square
+        # Values that are all zero have no size to match, so then we use the factor itself.
         return torch.where(size > 0, wanted.to(size) / size, float(factor))
 
     x = x.to(next(block.parameters()))  # to the block's device and precision
@@ -533,13 +534,15 @@ def _run_once(layer: Any, x: Tensor) -> tuple[Tensor | None, Tensor]:
     The first is None unless the layer's only Linears are proj_in and proj_out.
     """
     linears = {name for name, part in layer.named_modules() if isinstance(part, nn.Linear)}
-    is_like_ours = linears == {"proj_in", "proj_out"} and type(layer.proj_out) is nn.Linear
+    has_our_names = linears == {"proj_in", "proj_out"}
+    is_like_ours = has_our_names and type(layer.proj_out) is nn.Linear
     inputs: list[Tensor] = []
-    with ExitStack() as undo:  # on leaving, it removes the hook and restores train or eval mode
+    was_training = layer.training
+    with ExitStack() as undo:  # it calls its callbacks when the block ends, even by an error
         if is_like_ours:
             hook = layer.proj_out.register_forward_pre_hook(lambda _, args: inputs.extend(args))
             undo.callback(hook.remove)
-        undo.callback(layer.train, layer.training)
+        undo.callback(layer.train, was_training)
         output = layer.eval()(x)
     return (inputs[0] if inputs else None), output
 
@@ -562,19 +565,20 @@ class _Rescaled(nn.Linear):
 def match_scale(layer: Any, host_ffn: nn.Module, n_embd: int, x: Tensor | None = None) -> nn.Module:
     """Scale a new layer's weights, so that its output is as large as that of the FFN it replaces.
 
-    Both are measured on `x`. By default x is standard normal, like a new LayerNorm's output.
+    `host_ffn` is that old FFN. Both layers are measured on `x`, which by default is standard
+    normal, like a new LayerNorm's output.
     """
-    like = next(host_ffn.parameters())
-    layer.to(like)  # the same device and precision
-    if like.is_meta:  # there are no values to measure, as the weights are about to be loaded
+    old_weight = next(host_ffn.parameters())
+    layer.to(old_weight)  # the same device and precision
+    if old_weight.is_meta:  # there is nothing to measure, as the weights are about to be loaded
         return layer
     if x is None:
         x = torch.randn(1, 64, n_embd)
     was_training = host_ffn.training
     host_ffn.eval()  # dropout would make its output look larger
     # We take the median over the tokens, because a few can be far larger than the rest.
-    old_size = host_ffn(x.to(like)).std(-1).median()
-    new_size = layer(x.to(like)).std(-1).median()
+    old_size = host_ffn(x.to(old_weight)).std(-1).median()
+    new_size = layer(x.to(old_weight)).std(-1).median()
     host_ffn.train(was_training)
 
     # The output is linear in proj_out, and also in a shape's own weights. Those are what we scale,

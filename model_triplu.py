@@ -150,7 +150,7 @@ class GPTConfig:
     qk_norm: bool = False  # normalise queries and keys, which allows higher learning rates
     out_std: float = _STD  # the standard deviation of each proj_out's initial weights
     tie_weights: bool = False  # the head shares the embedding's matrix, as in nanoGPT
-    seed: int = 0  # only for FFNs that make random choices at each step; it seeds no weights
+    seed: int = 0  # set_step passes it to FFNs that make random choices; it seeds no weights
     look_back: int = 0  # how many earlier tokens are mixed into what attention and the FFN read
 
     def __post_init__(self) -> None:
@@ -181,7 +181,7 @@ class _Attention(nn.Module):
         y = F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=True)
         y = y.transpose(1, 2).reshape(B, T, C)
         if self.factor is not None:
-            # The TriPLU paper does not define its product in attention, so this form is ours.
+            # Our summary of the TriPLU paper does not define this product, so its form is ours.
             factor_std = _STD * math.sqrt(C)  # dividing by it keeps the initial scale of y
             y = y * self.factor(x) / factor_std
         return self.proj_out(y)
@@ -214,7 +214,7 @@ class _Block(nn.Module):
             self.ffn = _build_ffn(config, options)
         # The options "rezero" and "rescale" can multiply the FFN's output. Both are off by default.
         self.gain = _rezero_gain(options, config.n_embd)  # a learned number
-        self.rescale: Tensor | None
+        self.rescale: Tensor | None  # this only declares the type, and the next line creates it
         self.register_buffer("rescale", None)  # a fixed number, which rescale_ffn may set
 
     def forward(self, x: Tensor) -> Tensor:
@@ -339,7 +339,7 @@ class Product(nn.Module):
 class GatedProduct(nn.Module):
     """W_out (α · SiLU(W₁x) ⊙ W₂x ⊙ W₃x), which asks whether TriPLU gains by having no gate.
 
-    The TriPLU paper calls it `triple_swiglu` and gives no formula, so this form is ours.
+    The TriPLU paper calls it `triple_swiglu`. We did not have its formula, so this form is ours.
     """
 
     def __init__(
@@ -364,7 +364,7 @@ class GatedProduct(nn.Module):
 class Power(nn.Module):
     """TriPLU in which each factor z is raised to a learned power p, so a unit can pick its degree.
 
-    The TriPLU paper names three forms and finds them weaker. It does not define them, so we do:
+    The TriPLU paper names three forms and finds them weaker. These definitions are ours:
         "log"        the product of |z| ** p, which loses the signs
         "hard_sign"  the same, times the product of the signs
         "integer"    the product of z ** round(p); gradients pass through the rounding unchanged
@@ -482,8 +482,8 @@ def rescale_ffn(block: Any, n_embd: int, factor: float, features: Callable | Non
     proj_out reads on random input, and scale that to `factor` times the size of a GELU's output.
 
     If the layer's only Linears are proj_in and proj_out, the multiplier goes on proj_out's input.
-    Otherwise it goes on the layer's output, and we measure that output. A caller can instead give
-    `features`, a function that returns the layer's hidden features, and then we measure those.
+    Otherwise it goes on the layer's output. In that case we measure the output, or `features(x)` if
+    the caller gives a function that returns the layer's hidden features.
     """
     if factor is False:  # False turns the option off, and True counts as 1
         return
@@ -496,6 +496,7 @@ def rescale_ffn(block: Any, n_embd: int, factor: float, features: Callable | Non
 
     def multiplier_of(values: Tensor) -> Tensor:
         size = values.norm() / values.numel() ** 0.5  # the root mean square
+        # Values that are all zero have no size to match, so then we use the factor itself.
         return torch.where(size > 0, wanted.to(size) / size, float(factor))
 
     x = x.to(next(block.parameters()))  # to the block's device and precision
@@ -512,16 +513,15 @@ def _run_once(layer: Any, x: Tensor) -> tuple[Tensor | None, Tensor]:
     The first is None unless the layer's only Linears are proj_in and proj_out.
     """
     linears = {name for name, part in layer.named_modules() if isinstance(part, nn.Linear)}
-    is_like_ours = linears == {"proj_in", "proj_out"} and type(layer.proj_out) in (
-        nn.Linear,
-        _Linear,
-    )
+    has_our_names = linears == {"proj_in", "proj_out"}
+    is_like_ours = has_our_names and type(layer.proj_out) in (nn.Linear, _Linear)
     inputs: list[Tensor] = []
-    with ExitStack() as undo:  # on leaving, it removes the hook and restores train or eval mode
+    was_training = layer.training
+    with ExitStack() as undo:  # it calls its callbacks when the block ends, even by an error
         if is_like_ours:
             hook = layer.proj_out.register_forward_pre_hook(lambda _, args: inputs.extend(args))
             undo.callback(hook.remove)
-        undo.callback(layer.train, layer.training)
+        undo.callback(layer.train, was_training)
         output = layer.eval()(x)
     return (inputs[0] if inputs else None), output
 
@@ -544,19 +544,20 @@ class _Rescaled(nn.Linear):
 def match_scale(layer: Any, host_ffn: nn.Module, n_embd: int, x: Tensor | None = None) -> nn.Module:
     """Scale a new layer's weights, so that its output is as large as that of the FFN it replaces.
 
-    Both are measured on `x`. By default x is standard normal, like a new LayerNorm's output.
+    `host_ffn` is that old FFN. Both layers are measured on `x`, which by default is standard
+    normal, like a new LayerNorm's output.
     """
-    like = next(host_ffn.parameters())
-    layer.to(like)  # the same device and precision
-    if like.is_meta:  # there are no values to measure, as the weights are about to be loaded
+    old_weight = next(host_ffn.parameters())
+    layer.to(old_weight)  # the same device and precision
+    if old_weight.is_meta:  # there is nothing to measure, as the weights are about to be loaded
         return layer
     if x is None:
         x = torch.randn(1, 64, n_embd)
     was_training = host_ffn.training
     host_ffn.eval()  # dropout would make its output look larger
     # We take the median over the tokens, because a few can be far larger than the rest.
-    old_size = host_ffn(x.to(like)).std(-1).median()
-    new_size = layer(x.to(like)).std(-1).median()
+    old_size = host_ffn(x.to(old_weight)).std(-1).median()
+    new_size = layer(x.to(old_weight)).std(-1).median()
     host_ffn.train(was_training)
 
     weight = layer.proj_out.weight
@@ -602,8 +603,9 @@ def _build_ffn(config: GPTConfig, options: dict[str, Any]) -> nn.Module:
         raise ValueError(f"unknown ffn kind {kind!r}; choose from {', '.join(FFNS)}")
 
     # If the gain and proj_out were both zero at first, neither would ever get a gradient.
-    would_not_learn = options.get("rezero") and config.out_std == 0
-    if "out_std" in _argument_names(make) and not would_not_learn:
+    # In that case proj_out keeps its default, random weights.
+    both_would_be_zero = options.get("rezero") and config.out_std == 0
+    if "out_std" in _argument_names(make) and not both_would_be_zero:
         own_options["out_std"] = config.out_std
     return make(config.n_embd, **own_options)
 
