@@ -471,7 +471,7 @@ class GPT(nn.Module):
         return idx
 
     def set_step(self, step: int | None) -> None:
-        """Tell the training step to any layer that asks for it. None stands for evaluation."""
+        """Pass the step number to every layer that has a set_step method. None means evaluation."""
         for number, block in enumerate(self.blocks):
             for module in block.modules():
                 set_step = getattr(module, "set_step", None)
@@ -502,9 +502,9 @@ def rescale_ffn(block: Any, n_embd: int, factor: float, features: Callable | Non
     A layer's initial scale can move its loss as much as its formula does. So we measure what
     proj_out reads on random input, and scale that to `factor` times the size of a GELU's output.
 
-    If the layer's only Linears are proj_in and proj_out, the multiplier goes on proj_out's input.
-    Otherwise it goes on the layer's output. In that case we measure the output, or `features(x)` if
-    the caller gives a function that returns the layer's hidden features.
+    If the layer's only Linears are proj_in and proj_out, we measure the input of proj_out, and
+    multiply that. For any other layer we multiply its output, and by default we measure that too.
+    To measure its hidden features instead, pass `features`, a function that computes them from x.
     """
     if factor is False:  # False turns the option off, and True counts as 1
         return
@@ -535,11 +535,12 @@ def _run_once(layer: Any, x: Tensor) -> tuple[Tensor | None, Tensor]:
     """
     linears = {name for name, part in layer.named_modules() if isinstance(part, nn.Linear)}
     has_our_names = linears == {"proj_in", "proj_out"}
-    is_like_ours = has_our_names and type(layer.proj_out) is nn.Linear
+    # A subclass of Linear may have its own forward, which replacing it would lose.
+    can_be_replaced = has_our_names and type(layer.proj_out) is nn.Linear
     inputs: list[Tensor] = []
     was_training = layer.training
-    with ExitStack() as undo:  # it calls its callbacks when the block ends, even by an error
-        if is_like_ours:
+    with ExitStack() as undo:  # its callbacks run at the end, even after an error
+        if can_be_replaced:  # this hook records the input of proj_out
             hook = layer.proj_out.register_forward_pre_hook(lambda _, args: inputs.extend(args))
             undo.callback(hook.remove)
         undo.callback(layer.train, was_training)
@@ -551,7 +552,7 @@ class _Rescaled(nn.Linear):
     """A linear layer whose input is first multiplied by the fixed number `alpha`."""
 
     def __init__(self, linear: nn.Linear, alpha: Tensor) -> None:
-        # On the meta device no weights are drawn. We take over those of `linear`.
+        # device="meta" makes placeholder weights, which we then replace with those of `linear`.
         super().__init__(linear.in_features, linear.out_features, device="meta")
         self.weight = linear.weight
         self.bias = linear.bias
@@ -563,10 +564,10 @@ class _Rescaled(nn.Linear):
 
 @torch.no_grad()
 def match_scale(layer: Any, host_ffn: nn.Module, n_embd: int, x: Tensor | None = None) -> nn.Module:
-    """Scale a new layer's weights, so that its output is as large as that of the FFN it replaces.
+    """Prepare one of our layers to replace `host_ffn`, the FFN of another model.
 
-    `host_ffn` is that old FFN. Both layers are measured on `x`, which by default is standard
-    normal, like a new LayerNorm's output.
+    We scale the new layer's weights, so that its output is as large as the old FFN's. Both are
+    measured on `x`, which by default is standard normal, like a new LayerNorm's output.
     """
     old_weight = next(host_ffn.parameters())
     layer.to(old_weight)  # the same device and precision

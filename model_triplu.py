@@ -113,7 +113,7 @@ class Gated(nn.Module):
         activation: Callable,
         n_embd: int,
         hidden: int | None = None,
-        alpha: float = 1.0,
+        alpha: float | None = 1.0,
         out_std: float = _STD,
     ) -> None:
         super().__init__()
@@ -150,7 +150,7 @@ class GPTConfig:
     qk_norm: bool = False  # normalise queries and keys, which allows higher learning rates
     out_std: float = _STD  # the standard deviation of each proj_out's initial weights
     tie_weights: bool = False  # the head shares the embedding's matrix, as in nanoGPT
-    seed: int = 0  # set_step passes it to FFNs that make random choices; it seeds no weights
+    seed: int = 0  # for FFNs that make random choices at each step, and not for the weights
     look_back: int = 0  # how many earlier tokens are mixed into what attention and the FFN read
 
     def __post_init__(self) -> None:
@@ -182,7 +182,8 @@ class _Attention(nn.Module):
         y = y.transpose(1, 2).reshape(B, T, C)
         if self.factor is not None:
             # Our summary of the TriPLU paper does not define this product, so its form is ours.
-            factor_std = _STD * math.sqrt(C)  # dividing by it keeps the initial scale of y
+            # At first self.factor(x) has this standard deviation. Dividing by it keeps y's scale.
+            factor_std = _STD * math.sqrt(C)
             y = y * self.factor(x) / factor_std
         return self.proj_out(y)
 
@@ -285,7 +286,7 @@ class GPT(nn.Module):
         return idx
 
     def set_step(self, step: int | None) -> None:
-        """Tell the training step to any layer that asks for it. None stands for evaluation."""
+        """Pass the step number to every layer that has a set_step method. None means evaluation."""
         for number, block in enumerate(self.blocks):
             for module in block.modules():
                 set_step = getattr(module, "set_step", None)
@@ -299,9 +300,9 @@ class GPT(nn.Module):
 class Product(nn.Module):
     """W_out (α · W₁x ⊙ … ⊙ W_degree x): TriPLU with any number of factors.
 
-    The TriPLU paper tries degrees 2 and 4, to see whether 3 is special. It also normalises the
-    product, to keep training stable at high learning rates, but does not say how. With `norm` we
-    divide the product by its root mean square. That gives it a scale of 1, so α then defaults to 1.
+    The TriPLU paper tries degrees 2 and 4, to see whether 3 is special. It also has a variant that
+    normalises the product, to keep training stable at high learning rates. We chose how to do that:
+    with `norm`, we divide the product by its root mean square. Its scale is then 1, so α is too.
     """
 
     def __init__(
@@ -337,7 +338,7 @@ class Product(nn.Module):
 
 
 class GatedProduct(nn.Module):
-    """W_out (α · SiLU(W₁x) ⊙ W₂x ⊙ W₃x), which asks whether TriPLU gains by having no gate.
+    """W_out (α · SiLU(W₁x) ⊙ W₂x ⊙ W₃x): TriPLU with a gate, to show whether a gate matters.
 
     The TriPLU paper calls it `triple_swiglu`. We did not have its formula, so this form is ours.
     """
@@ -452,8 +453,8 @@ class _LookBack(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         T = x.size(1)
         padded = F.pad(x, (0, 0, len(self.shares), 0))  # (B, look_back + T, n_embd)
-        # AdamW's steps have the same size whatever the gradient's scale, so this factor makes the
-        # shares learn five times as fast. We did not tune the 5.
+        # AdamW moves self.shares by the same amount whatever the gradient's scale. So the shares
+        # that we use, which are 5 times those, learn 5 times as fast. We did not tune the 5.
         shares = 5 * self.shares
         for start, share in enumerate(shares):
             earlier = padded[:, start : start + T]  # x, delayed by look_back - start tokens
@@ -481,9 +482,9 @@ def rescale_ffn(block: Any, n_embd: int, factor: float, features: Callable | Non
     A layer's initial scale can move its loss as much as its formula does. So we measure what
     proj_out reads on random input, and scale that to `factor` times the size of a GELU's output.
 
-    If the layer's only Linears are proj_in and proj_out, the multiplier goes on proj_out's input.
-    Otherwise it goes on the layer's output. In that case we measure the output, or `features(x)` if
-    the caller gives a function that returns the layer's hidden features.
+    If the layer's only Linears are proj_in and proj_out, we measure the input of proj_out, and
+    multiply that. For any other layer we multiply its output, and by default we measure that too.
+    To measure its hidden features instead, pass `features`, a function that computes them from x.
     """
     if factor is False:  # False turns the option off, and True counts as 1
         return
@@ -514,11 +515,12 @@ def _run_once(layer: Any, x: Tensor) -> tuple[Tensor | None, Tensor]:
     """
     linears = {name for name, part in layer.named_modules() if isinstance(part, nn.Linear)}
     has_our_names = linears == {"proj_in", "proj_out"}
-    is_like_ours = has_our_names and type(layer.proj_out) in (nn.Linear, _Linear)
+    # A subclass of Linear may have its own forward, which replacing it would lose.
+    can_be_replaced = has_our_names and type(layer.proj_out) in (nn.Linear, _Linear)
     inputs: list[Tensor] = []
     was_training = layer.training
-    with ExitStack() as undo:  # it calls its callbacks when the block ends, even by an error
-        if is_like_ours:
+    with ExitStack() as undo:  # its callbacks run at the end, even after an error
+        if can_be_replaced:  # this hook records the input of proj_out
             hook = layer.proj_out.register_forward_pre_hook(lambda _, args: inputs.extend(args))
             undo.callback(hook.remove)
         undo.callback(layer.train, was_training)
@@ -530,7 +532,7 @@ class _Rescaled(nn.Linear):
     """A linear layer whose input is first multiplied by the fixed number `alpha`."""
 
     def __init__(self, linear: nn.Linear, alpha: Tensor) -> None:
-        # On the meta device no weights are drawn. We take over those of `linear`.
+        # device="meta" makes placeholder weights, which we then replace with those of `linear`.
         super().__init__(linear.in_features, linear.out_features, device="meta")
         self.weight = linear.weight
         self.bias = linear.bias
@@ -542,10 +544,10 @@ class _Rescaled(nn.Linear):
 
 @torch.no_grad()
 def match_scale(layer: Any, host_ffn: nn.Module, n_embd: int, x: Tensor | None = None) -> nn.Module:
-    """Scale a new layer's weights, so that its output is as large as that of the FFN it replaces.
+    """Prepare one of our layers to replace `host_ffn`, the FFN of another model.
 
-    `host_ffn` is that old FFN. Both layers are measured on `x`, which by default is standard
-    normal, like a new LayerNorm's output.
+    We scale the new layer's weights, so that its output is as large as the old FFN's. Both are
+    measured on `x`, which by default is standard normal, like a new LayerNorm's output.
     """
     old_weight = next(host_ffn.parameters())
     layer.to(old_weight)  # the same device and precision
