@@ -464,7 +464,9 @@ class GPT(nn.Module):
             logits = self(context)[:, -1].float()  # (B, vocab_size)
             choices = min(top_k or logits.size(1), logits.size(1))
             logits, ids = logits.topk(choices)  # the likeliest token comes first
-            logits = logits - logits[:, :1]  # so that a tiny temperature cannot overflow
+            # Make the top logit 0, so that dividing cannot give +inf. At temperature 0, all the
+            # other logits become hugely negative, so the likeliest token is drawn.
+            logits = logits - logits[:, :1]
             probabilities = F.softmax(logits / max(temperature, 1e-30), dim=-1)
             next_ids = ids.gather(1, probabilities.multinomial(1))  # (B, 1)
             idx = torch.cat([idx, next_ids], dim=1)
@@ -502,9 +504,9 @@ def rescale_ffn(block: Any, n_embd: int, factor: float, features: Callable | Non
     A layer's initial scale can move its loss as much as its formula does. So we measure what
     proj_out reads on random input, and scale that to `factor` times the size of a GELU's output.
 
-    If the layer's only Linears are proj_in and proj_out, we measure the input of proj_out, and
-    multiply that. For any other layer we multiply its output, and by default we measure that too.
-    To measure its hidden features instead, pass `features`, a function that computes them from x.
+    If the layer's only Linears are proj_in and a plain proj_out, we measure and scale the input of
+    proj_out. Otherwise we measure and scale the layer's output. In that second case you can pass
+    `features`, a function from the layer's input to its hidden features, for us to measure instead.
     """
     if factor is False:  # False turns the option off, and True counts as 1
         return

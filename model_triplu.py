@@ -182,7 +182,7 @@ class _Attention(nn.Module):
         y = y.transpose(1, 2).reshape(B, T, C)
         if self.factor is not None:
             # Our summary of the TriPLU paper does not define this product, so its form is ours.
-            # At first self.factor(x) has this standard deviation. Dividing by it keeps y's scale.
+            # We divide self.factor(x) by its initial standard deviation, so that y keeps its scale.
             factor_std = _STD * math.sqrt(C)
             y = y * self.factor(x) / factor_std
         return self.proj_out(y)
@@ -279,7 +279,9 @@ class GPT(nn.Module):
             logits = self(context)[:, -1].float()  # (B, vocab_size)
             choices = min(top_k or logits.size(1), logits.size(1))
             logits, ids = logits.topk(choices)  # the likeliest token comes first
-            logits = logits - logits[:, :1]  # so that a tiny temperature cannot overflow
+            # Make the top logit 0, so that dividing cannot give +inf. At temperature 0, all the
+            # other logits become hugely negative, so the likeliest token is drawn.
+            logits = logits - logits[:, :1]
             probabilities = F.softmax(logits / max(temperature, 1e-30), dim=-1)
             next_ids = ids.gather(1, probabilities.multinomial(1))  # (B, 1)
             idx = torch.cat([idx, next_ids], dim=1)
@@ -302,7 +304,8 @@ class Product(nn.Module):
 
     The TriPLU paper tries degrees 2 and 4, to see whether 3 is special. It also has a variant that
     normalises the product, to keep training stable at high learning rates. We chose how to do that:
-    with `norm`, we divide the product by its root mean square. Its scale is then 1, so α is too.
+    with `norm`, we divide the product by its root mean square. It then needs no scaling up, so α
+    is 1 by default.
     """
 
     def __init__(
@@ -453,8 +456,8 @@ class _LookBack(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         T = x.size(1)
         padded = F.pad(x, (0, 0, len(self.shares), 0))  # (B, look_back + T, n_embd)
-        # AdamW moves self.shares by the same amount whatever the gradient's scale. So the shares
-        # that we use, which are 5 times those, learn 5 times as fast. We did not tune the 5.
+        # Multiplying by 5 makes the shares learn 5 times as fast, because AdamW's step has the same
+        # size whatever the gradient's scale. We did not tune the 5.
         shares = 5 * self.shares
         for start, share in enumerate(shares):
             earlier = padded[:, start : start + T]  # x, delayed by look_back - start tokens
@@ -482,9 +485,9 @@ def rescale_ffn(block: Any, n_embd: int, factor: float, features: Callable | Non
     A layer's initial scale can move its loss as much as its formula does. So we measure what
     proj_out reads on random input, and scale that to `factor` times the size of a GELU's output.
 
-    If the layer's only Linears are proj_in and proj_out, we measure the input of proj_out, and
-    multiply that. For any other layer we multiply its output, and by default we measure that too.
-    To measure its hidden features instead, pass `features`, a function that computes them from x.
+    If the layer's only Linears are proj_in and a plain proj_out, we measure and scale the input of
+    proj_out. Otherwise we measure and scale the layer's output. In that second case you can pass
+    `features`, a function from the layer's input to its hidden features, for us to measure instead.
     """
     if factor is False:  # False turns the option off, and True counts as 1
         return
