@@ -131,7 +131,9 @@ def test_drift_is_no_win_and_too_much_of_it_retrains_the_baseline(rules, launche
     rows, remark = standings(capsys)
     assert "from elsewhere" in remark and trained(launched)[-2:] == ["swiglu-seed1", "swiglu-seed2"]
     assert re.fullmatch(r"[+-]0.0000 ± 0.000\d", rows["new_Apart"][1])
-    assert rows["new_Apart"][0] == rows["swiglu_here"][0] != rows["swiglu"][0]
+    twin, here, stored = (float(rows[arm][0]) for arm in ("new_Apart", "swiglu_here", "swiglu"))
+    assert twin == pytest.approx(here, abs=1.5e-4)  # the table rounds to four decimals
+    assert stored == pytest.approx(here + 0.0015, abs=1.5e-4)
     assert rows["mlp"] == before["mlp"]  # still against the stored SwiGLU
     launched.clear()
     run(study, rules, TWIN)
