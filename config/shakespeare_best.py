@@ -1,7 +1,6 @@
-"""Can a CPU reach the loss that nanoGPT reports from a GPU, 1.4697 on Tiny Shakespeare?
+"""The best recipe that we have found for Tiny Shakespeare, in about 3 minutes on 2 CPU cores.
 
-The recipe was searched for on seed 0, with TriPLU. Each other arm changes one of its parts.
-Cost: about 3 minutes a run on 2 CPU cores.
+It is the base recipe, since shakespeare_search.py found nothing clearly better in that time.
 """
 
 base = "shakespeare_base.py"

@@ -4,7 +4,7 @@ The `nanogpt` arm is that project's CPU recipe, which it reports at 1.88 nats. T
 positions, QK norm, zeroed output projections and Muon. Each has a SwiGLU twin, which separates the
 recipe's gain from the FFN's. The `dash` arms are the quickest that race_sizes.py found for
 each layer; the rest were tuned with TriPLU alone. Every arm evaluates once, at the end.
-For times, run the study with --solo. results/README.md has the race's command.
+For times, run the study with --solo. docs/results.md has the race's command.
 Cost: about 40 minutes for the study on 2 CPU cores.
 """
 

@@ -6,12 +6,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from scripts.evidence import (
+    ARTICLE_NOISE,
     FAILS,
     HOLDS,
     NOT_RUN,
-    PAGE_NOISE,
     Finding,
     Score,
     Study,
@@ -33,7 +34,7 @@ class Claim:
     about: Sequence[str] = ()
     equal_time: bool = False
     function: str = ""
-    tolerance: float = PAGE_NOISE
+    tolerance: float = ARTICLE_NOISE
 
     def measure(self, *studies: Study) -> list[Finding]:
         if self.function:
@@ -46,7 +47,7 @@ class Claim:
             if probed:
                 probe, row = probed
                 return study.probe(probe, arm, row)
-            if self.equal_time:  # the slower arm is cut short, before its rate has fully decayed
+            if self.equal_time:  # the slower arm is cut short, before its schedule has ended
                 return study.loss_after(arm, min(step_cost(rival) / step_cost(arm), 1))
             return study[arm]
 
@@ -58,9 +59,20 @@ class Claim:
         return [finding.about(name) for finding, name in zip(findings, subjects, strict=True)]
 
 
+def _read() -> dict[str, Any]:
+    return tomllib.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8"))
+
+
 def load_claims() -> dict[str, list[Claim]]:
-    tables = tomllib.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8"))
+    tables = _read()
+    del tables["names"]
     return {name: [Claim(**entry) for entry in entries] for name, entries in tables.items()}
+
+
+def in_words(subject: str) -> str:
+    """Replace the arms' short names by ones that a reader can understand."""
+    names = _read()["names"]
+    return re.sub(r"\w+", lambda word: names.get(word[0], word[0]), subject)
 
 
 # ---- TriPLU, section 5 ----
@@ -73,20 +85,6 @@ def on_both_splits(study: Study) -> list[Finding]:
         lower(study.loss("triplu", split), study.loss("swiglu", split)).about(split)
         for split in ("val", "heldout")
     ]
-
-
-def _tuned(arm: str, *studies: Study) -> Score:
-    """From the study whose rate did best on seed 1. The seed that chose a rate may not judge it."""
-    return min((study[arm] for study in studies), key=lambda loss: loss.by_seed[1]).without(1)
-
-
-def at_the_best_rates(study: Study) -> list[Finding]:
-    triplu = _tuned("triplu", study)
-    return [lower(triplu, _tuned(arm, study)) for arm in ("swiglu", "swiglu_scaled")]
-
-
-def at_the_better_rate(*studies: Study) -> list[Finding]:
-    return [lower(_tuned("triplu", *studies), _tuned("swiglu", *studies))]
 
 
 def gains_on_likely_pairs(study: Study) -> list[Finding]:
@@ -110,7 +108,8 @@ def degrades(study: Study) -> list[Finding]:
 
 def alone_at_the_target(study: Study) -> list[Finding]:
     losses = {arm: study[arm].by_seed.values() for arm in _DEGREES}
-    if (lowest := min(map(min, losses.values()))) > 1.08:
+    lowest = min(min(by_seed) for by_seed in losses.values())
+    if lowest > 1.08:
         return [Finding(f"No run got below {lowest:.3f}", NOT_RUN)]
     always = [arm for arm in losses if max(losses[arm]) <= 1.08]
     text = f"In every seed: {', '.join(always) or 'none'}"
@@ -125,7 +124,7 @@ def most_right_answers(study: Study) -> list[Finding]:
     return [lower(wrong("degree4"), wrong(arm)) for arm in _DEGREES if arm != "degree4"]
 
 
-# ---- The page's tiny model ----
+# ---- The n-gon article's tiny model ----
 
 
 def mixed_precision(study: Study) -> list[Finding]:
@@ -166,12 +165,12 @@ def ring_dropout_helps(study: Study) -> list[Finding]:
     return [*findings, no_worse(study["ring_dropout"], study["hexconv"]).about("whole")]
 
 
-# ---- The page's twelve stand-outs ----
+# ---- The n-gon article's twelve lessons ----
 
 
 def tricks_switch_off(study: Study) -> list[Finding]:
     def cost(arm: str) -> Score:
-        return study.probe("ablate", arm, "FFN off in block 1, 2").named(f"{arm}'s rise")
+        return study.probe("ablate", arm, "FFN off in block 1, 2").named(f"rise of {arm}")
 
     return [
         finding

@@ -15,7 +15,7 @@ from paired import mean_and_margin
 
 # From weakest to strongest. A claim with several parts gets the verdict of its weakest.
 VERDICTS = FAILS, NOT_RUN, NOISE, HOLDS = "does not hold", "not run", "within noise", "holds"
-PAGE_NOISE = 0.05  # bits per character: the page calls a smaller gap between single runs nothing
+ARTICLE_NOISE = 0.05  # bits per character: the n-gon article treats a smaller gap as noise
 RESULTS = Path(__file__).parent.parent / "results"
 
 
@@ -48,9 +48,6 @@ class Score:
 
     def named(self, name: str) -> "Score":
         return Score(name, self.by_seed)
-
-    def without(self, seed: int) -> "Score":
-        return Score(self.name, {n: value for n, value in self.by_seed.items() if n != seed})
 
     def _pairs(self, other: "Score") -> list[tuple[int, float, float]]:
         if self.by_seed.keys() != other.by_seed.keys():
@@ -101,15 +98,18 @@ class Study:
 
     def probe(self, name: str, arm: str, label: str, number: int = 0) -> Score:
         """From the row that starts with `label`: the first number in each cell, or a later one."""
-        if not (path := self.folder / f"{name}.json").exists():
+        path = self.folder / f"{name}.json"
+        if not path.exists():
             raise NotRun
         saved, by_seed = load_json(path), {}
         flags = [word for word in saved["command"] if re.match("--(?!out_dir|save)", word)]
-        if (command := shlex.join(["probe.py", saved["probe"], *flags])) not in self.commands:
+        command = shlex.join(["probe.py", saved["probe"], *flags])
+        if command not in self.commands:
             self.commands.append(command)
         columns = {Path(folder).name: cells for folder, cells in saved["columns"].items()}
         for run in self.runs(arm):
-            if (cells := columns.get(f"{arm}-seed{run['seed']}")) is None:
+            cells = columns.get(f"{arm}-seed{run['seed']}")
+            if cells is None:
                 raise NotRun
             # "block 1, 2" must not find "block 1, 2, 3".
             start = re.compile(re.escape(label) + r"(?!\d|, \d)")
@@ -133,20 +133,22 @@ def step_cost(arm: str) -> float:
 
 def lower(a: Score, b: Score) -> Finding:
     """The claim that `a` is below `b`."""
-    if broken := _diverged(a, b):
+    broken = _diverged(a, b)
+    if broken:
         return Finding(broken, FAILS if _diverged(a) else HOLDS)
     text, gap, margin = _compare(a, b)
-    margin = PAGE_NOISE if margin is None else margin
+    margin = ARTICLE_NOISE if margin is None else margin
     verdict = HOLDS if gap + margin < 0 else FAILS if gap - margin >= 0 else NOISE
     return Finding(text, verdict, f"{a.name} vs {b.name}")
 
 
-def level(a: Score, b: Score, tolerance: float = PAGE_NOISE, or_lower: bool = False) -> Finding:
+def level(a: Score, b: Score, tolerance: float = ARTICLE_NOISE, or_lower: bool = False) -> Finding:
     """The claim that `a` matches `b`. A wide interval around zero does not show that."""
-    if broken := _diverged(a, b):
+    broken = _diverged(a, b)
+    if broken:
         return lower(a, b) if or_lower else Finding(broken, FAILS)
     text, gap, margin = _compare(a, b)
-    excess, question = (gap, "no worse") if or_lower else (abs(gap), "level")
+    excess, question = (gap, "no worse") if or_lower else (abs(gap), "tie")
     least, most = excess - (margin or 0), excess + (margin or 0)
     verdict = HOLDS if most <= tolerance else FAILS if least > tolerance else NOISE
     return Finding(f"{question}? {text}", verdict, f"{a.name} vs {b.name}")

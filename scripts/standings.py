@@ -21,7 +21,7 @@ _STAGES = {
     "league_long": "2,800 steps",
     "league_wikitext": "WikiText-2",
     "league_wide": "Width 384",
-    "league_paper": "The paper's size",
+    "league_paper": "The TriPLU paper's size",
 }
 _NAMES = {
     "swiglu": "SwiGLU",
@@ -50,7 +50,8 @@ def _loss(arm: Arm) -> float:
 def _gap(arm: Arm, rival: Arm) -> str:
     if arm is rival:
         return "0"
-    if not (gaps := arm.differences(rival, "nats")):
+    gaps = arm.differences(rival, "nats")
+    if not gaps:
         return verdict(arm, rival, "nats")
     return "{:+.3f} ± {:.3f}".format(*mean_and_margin(gaps, arm.comparisons))
 
@@ -58,9 +59,9 @@ def _gap(arm: Arm, rival: Arm) -> str:
 class League:
     def __init__(self, results: Path) -> None:
         self.stages = {
-            title: {arm.name: arm for arm in best_arms(load_json(path))}
+            title: {arm.name: arm for arm in best_arms(load_json(results / folder / "study.json"))}
             for folder, title in _STAGES.items()
-            if (path := results / folder / "study.json").exists()
+            if (results / folder / "study.json").exists()
         }
         self.ranked = sorted(self.stages["Equal steps"].values(), key=_loss)
         self.step_ms = load_json(results / "league/step_ms.json")["steps"]
@@ -94,7 +95,8 @@ class League:
         panels = figure.subplots(1, 2, sharex=True, sharey=True)
         for axes, (title, arms) in zip(panels, self.stages.items()):
             for row, arm in enumerate(arms.get(entrant.name) for entrant in self.ranked):
-                if arm and (gaps := arm.differences(arms["swiglu"], "nats")):
+                gaps = arm.differences(arms["swiglu"], "nats") if arm else []
+                if arm and gaps:
                     colour = _SHADES.get(verdict(arm, arms["swiglu"], "nats"), "0.45")
                     gap, margin = mean_and_margin(gaps, arm.comparisons)
                     axes.errorbar(gap, row, xerr=margin, marker="o", ms=5, color=colour)

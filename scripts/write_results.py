@@ -1,19 +1,23 @@
 """Make the tables and figures again from the stored studies:  python -m scripts.write_results
 
-results/README.md is written by hand, apart from what is between <!-- NAME --> and <!-- /NAME -->.
+In results/README.md and docs/results.md, it fills what is between <!-- NAME --> and <!-- /NAME -->.
 """
 
 import argparse
 from pathlib import Path
 
+from matplotlib.figure import Figure
+
 from nanopoly.errors import run_command
 from nanopoly.files import load_json
+from nanopoly.lab import answer
 from nanopoly.lab.plots import plot_study
-from scripts.claims import Claim, load_claims
+from scripts.claims import Claim, in_words, load_claims
 from scripts.evidence import HOLDS, NOT_RUN, RESULTS, VERDICTS, NotRun, Study
 from scripts.standings import League
 
-PAGE = RESULTS / "README.md"
+CLAIMS_PAGE = RESULTS / "README.md"
+RESULTS_PAGE = RESULTS.parent / "docs/results.md"
 
 
 def _row(claim: Claim, results: Path, commands: dict[str, str]) -> list[str]:
@@ -24,9 +28,10 @@ def _row(claim: Claim, results: Path, commands: dict[str, str]) -> list[str]:
     except NotRun:
         return [claim.text, claim.reported, "", NOT_RUN]
     commands |= {command: study.folder.name for study in studies for command in study.commands}
-    parts = [
-        f"{f.subject}: " + (f"**{f.text}**" if f.verdict == HOLDS else f.text) for f in findings
-    ]
+    parts = []
+    for finding in findings:
+        figure = f"**{finding.text}**" if finding.verdict == HOLDS else finding.text
+        parts.append(f"{in_words(finding.subject)}: {figure}")
     measured = "<br>".join(parts) if len(parts) > 1 else findings[0].text
     weakest = min((finding.verdict for finding in findings), key=VERDICTS.index)
     others = "".join(f", [also]({name})" for name in claim.studies[1:])
@@ -51,22 +56,31 @@ def _filled(path: Path, tables: dict[str, str]) -> str:
     return text
 
 
-def page() -> str:
-    """results/README.md, with its tables as the results give them now."""
-    league = League(RESULTS)
+def pages() -> dict[Path, str]:
+    """The text of both pages, with their tables as the stored results give them now."""
     commands: dict[str, str] = {}
-    tables = {name: _claims(claims, commands) for name, claims in load_claims().items()}
-    tables["commands"] = "<br>\n".join(f"[`{line}`]({study})" for line, study in commands.items())
-    tables |= dict(league=league.headline(), finals=league.finals())
-    return _filled(PAGE, tables)
+    claims = {name: _claims(claims, commands) for name, claims in load_claims().items()}
+    claims["commands"] = "<br>\n".join(f"[`{line}`]({study})" for line, study in commands.items())
+    league = League(RESULTS)
+    standings = dict(league=league.headline(), finals=league.finals())
+    return {
+        CLAIMS_PAGE: _filled(CLAIMS_PAGE, claims),
+        RESULTS_PAGE: _filled(RESULTS_PAGE, standings),
+    }
 
 
 def main(argv: list[str]) -> None:
     argparse.ArgumentParser(description=__doc__).parse_args(argv)
-    PAGE.write_text(page(), encoding="utf-8")
-    League(RESULTS).figure().savefig(RESULTS.parent / "docs/img/league.png", dpi=130)
+    for path, text in pages().items():
+        path.write_text(text, encoding="utf-8")
+    images = RESULTS.parent / "docs/img"
+    League(RESULTS).figure().savefig(images / "league.png", dpi=130)
+    figure = Figure(figsize=(10, 3.8), layout="constrained")
+    answer.draw(figure)
+    figure.savefig(images / "triplu_vs_swiglu.png", dpi=130)
     for path in RESULTS.glob("*/study.json"):
-        if not path.parent.name.startswith(("league", "race_")):  # drawn above, or only trials
+        # The league is drawn above, and a search has only trials.
+        if not path.parent.name.startswith(("league", "race_", "shakespeare_search")):
             plot_study(load_json(path), path.with_suffix(".png"))
 
 

@@ -11,8 +11,8 @@ import pytest
 from commands import ROOT, start
 from nbclient import NotebookClient
 
-from nanopoly import paired
 from nanopoly.files import load_json
+from nanopoly.lab.report import best_arms
 
 SOURCE, STORED = ROOT / "docs/lesson.md", ROOT / "docs/lesson.ipynb"
 both_lessons = pytest.mark.parametrize("name", ["lesson", "lesson2"])
@@ -78,42 +78,17 @@ def test_opened_alone_it_says_how_to_install_and_finds_a_clone_beside_it(name, t
 # ---- The stored studies that it quotes ----
 
 
-def losses(study, arm, key="val_loss", but_seed=None):
-    runs = load_json(ROOT / f"results/{study}/study.json")["runs"]
-    return [run["best"][key] for run in runs if run["arm"] == arm and run["seed"] != but_seed]
-
-
-def test_the_lesson_quotes_stored_runs():
-    (chooser,) = {
-        run["seed"] for run in load_json(ROOT / "results/triplu_rates/study.json")["runs"]
-    }
-    league = load_json(ROOT / "results/league/study.json")
-    stored = [
-        ("league", "heldout_loss", league["tuning_seed"], league["comparisons"]),
-        ("triplu_char", "val_loss", None, 1),
-        ("triplu_best_rates", "val_loss", chooser, 1),  # the seed that chose a rate does not judge
-    ]
+def test_the_lesson_trains_at_the_learning_rates_that_the_league_chose():
+    runs = load_json(ROOT / "results/league/study.json")["runs"]
     text = SOURCE.read_text(encoding="utf-8")
-    quoted = ast.literal_eval(re.search(r"(?ms)^studies = (\{.*?^\})", text)[1])
-    for (study, key, tuner, comparisons), row in zip(stored, quoted.values(), strict=True):
-        both = [losses(study, arm, key, tuner) for arm in ("swiglu", "triplu")]
-        assert row == (*([round(loss, 4) for loss in arm] for arm in both), comparisons)
     rates = ast.literal_eval(re.search(r"(?m)^rates = (\{.*\})", text)[1])
-    assert rates == {r["arm"]: r["learning_rate"] for r in league["runs"] if r["arm"] in rates}
+    assert rates == {run["arm"]: run["learning_rate"] for run in runs if run["arm"] in rates}
 
 
-def test_the_lessons_account_is_that_of_the_stored_studies():
-    def gaps(study, arm, other="swiglu"):
-        pairs = zip(losses(study, arm, "heldout_loss"), losses(study, other, "heldout_loss"))
-        return [ours - theirs for ours, theirs in pairs]
-
-    lead = gaps("league", "triplu")
-    assert len(lead) == 8 and max(lead) < 0
-    assert f"by {-paired.mean_and_margin(lead)[0]:.3f} nats" in SOURCE.read_text(encoding="utf-8")
-    for study in ("league_twice", "league_wikitext"):
-        mean, margin = paired.mean_and_margin(gaps(study, "triplu"), comparisons=5)
-        assert abs(mean) < margin
-    assert max(gaps("league", "triangle", "mlp")) < 0 < min(gaps("league", "triangle"))
+def test_the_triangle_beat_the_mlp_and_lost_to_swiglu():
+    arms = {arm.name: arm for arm in best_arms(load_json(ROOT / "results/league/study.json"))}
+    assert max(arms["triangle"].differences(arms["mlp"], "nats")) < 0
+    assert min(arms["triangle"].differences(arms["swiglu"], "nats")) > 0
 
 
 # ---- Running it ----
@@ -140,7 +115,8 @@ print(dict(
     scales=[each(tokens).std().item() for each, _, _ in fresh.values()],
     sums=sums.tolist(),
     losses=[history[-1]["val_loss"] for history in histories.values()],
-    verdicts=list(verdicts.values()),
+    duel=[len(differences), mean, margin],
+    trials=list(study["tuning"]["learning_rate"].values()),
 ))
 """
 
@@ -177,13 +153,15 @@ def test_the_lesson_runs_with_no_compiler_and_its_numbers_are_right(tmp_path, mo
     swiglu, triplu = found["losses"]
     assert 1.1 < swiglu < 1.8 and abs(swiglu - triplu) < 0.06
 
-    league, papers_rate, best_rates = found["verdicts"]
-    assert sum(league) < 0 and sum(papers_rate) < 0 and 0 < best_rates[0] < best_rates[1]
+    seeds, mean, margin = found["duel"]
+    assert seeds == 24 and mean + margin < 0
+    for (_, too_low), (_, best), (_, too_high) in found["trials"]:
+        assert min(too_low, too_high) - best > abs(mean)
 
     answers = printed(tagged(notebook, "answers"))
     assert answers == printed(tagged(stored, "answers"))
     gradient = "[104.0, 44.0, 10.0] [104.0, 44.0, 10.0]"
-    right = "[8, -1]", "4.9", "192 192", "74.0 74.0", gradient, "line 3", "+0.001 ± 0.022"
+    right = "[8, -1]", "4.9", "192 192", "74.0 74.0", gradient, "line 3", "-0.010 ± 0.020"
     assert all(map(str.endswith, answers.splitlines(), right)) and answers.count("\n") == len(right)
 
 

@@ -1,0 +1,17 @@
+"""How low can the loss on Tiny Shakespeare go, if a CPU has three times as long?
+
+This is the arm long_4x128 of shakespeare_search.py. It reads the text five times, so it needs a
+strong weight decay. The arm with SwiGLU keeps every setting that was found with TriPLU.
+Cost: about 15 minutes a run on one CPU core.
+"""
+
+base = "shakespeare_base.py"
+n_layer = 4
+n_embd = 128
+learning_rate = 3e-3
+weight_decay = 1.3
+max_iters = 2400
+
+seeds = [21, 22, 23]
+target_loss = 1.42
+arms = {"triplu": {}, "swiglu": dict(ffn=dict(kind="swiglu", rescale=1))}

@@ -1,0 +1,86 @@
+"""The picture of TriPLU against SwiGLU, and the three sentences that go with it."""
+
+import math
+import re
+import tomllib
+
+import pytest
+from commands import ROOT
+from matplotlib.figure import Figure
+
+from nanopoly.configurator import load_config
+from nanopoly.files import load_json
+from nanopoly.lab import answer
+from paired import mean_and_margin
+from scripts import run_league
+
+each_setting = pytest.mark.parametrize("setting", answer.SETTINGS, ids=lambda each: each.study)
+TEXTS = {
+    "tinystories": ("TinyStories", "characters"),
+    "tinystories_bpe": ("TinyStories", "word pieces"),
+    "shakespeare": ("Shakespeare", "characters"),
+    "wikitext2_1mb": ("WikiText-2", "word pieces"),
+}
+
+
+def stored_runs(setting, arm):
+    runs = load_json(ROOT / f"results/{setting.study}/study.json")["runs"]
+    return sorted((run for run in runs if run["arm"] == arm), key=lambda run: run["seed"])
+
+
+@each_setting
+def test_a_rows_labels_are_those_of_its_config(setting):
+    stage = setting.study.removeprefix("league_")
+    if stage in run_league._FINALS:
+        config = load_config("league.py", "triplu", run_league._FINALS[stage])
+    else:
+        config = load_config(f"{setting.study}.py", "triplu")
+    labels = setting.labels()
+    assert (labels["Text"], labels["Tokens"]) == TEXTS[config.dataset]
+    assert labels["Width"] == str(config.model_args["n_embd"])
+    assert labels["Steps"] == f"{config.max_iters:,}"
+    assert labels["Optimizer"].lower() == config.optimizer
+
+
+@each_setting
+def test_both_layers_were_tuned_and_no_best_learning_rate_was_at_an_edge(setting):
+    study = load_json(ROOT / f"results/{setting.study}/study.json")
+    for arm in ("swiglu", "triplu"):
+        losses = [loss for _, loss in sorted(study["tuning"]["learning_rate"][arm])]
+        assert 0 < losses.index(min(losses)) < len(losses) - 1
+        assert study["tuning_seed"] not in [run["seed"] for run in stored_runs(setting, arm)]
+
+
+@each_setting
+def test_the_package_carries_each_study_for_the_lesson(setting):
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))
+    carried = project["tool"]["hatch"]["build"]["targets"]["wheel"]["force-include"]
+    assert f"results/{setting.study}/study.json" in carried
+
+
+def test_each_dot_is_the_mean_difference_in_nats_per_character():
+    figure = Figure()
+    answer.draw(figure)
+    bars = figure.axes[1].containers
+    for setting, bar in zip(answer.SETTINGS, bars, strict=True):
+        key = "val_bpc" if setting.text == "Shakespeare" else "heldout_bpc"
+        pairs = zip(stored_runs(setting, "triplu"), stored_runs(setting, "swiglu"), strict=True)
+        gaps = [(ours["best"][key] - theirs["best"][key]) * math.log(2) for ours, theirs in pairs]
+        assert bar.lines[0].get_xdata()[0] == pytest.approx(sum(gaps) / len(gaps))
+
+
+def test_three_pages_give_one_answer_and_it_follows_from_the_studies():
+    answers = set()
+    for page in ("README.md", "docs/results.md", "docs/lesson.md"):
+        text = (ROOT / page).read_text(encoding="utf-8")
+        paragraph = re.search(r"(?ms)^\*\*TriPLU .*?\n\n", text)[0]
+        answers.add(" ".join(paragraph.split()))
+    (sentences,) = answers
+
+    leads = {"characters": [], "word pieces": []}
+    for setting in answer.SETTINGS:
+        mean, margin = mean_and_margin(setting.differences())
+        assert (mean + margin < 0) == (setting.tokens == "characters")
+        leads[setting.tokens].append(f"{abs(mean):.3f}")
+    quoted = re.findall(r"\d\.\d+", sentences)
+    assert quoted and set(quoted) <= {*leads["characters"], *leads["word pieces"]}
