@@ -410,7 +410,8 @@ class _Block(nn.Module):
         if options is not None:
             self.ffn = _build_ffn(config.n_embd, options)
             self.ffn_norm = nn.LayerNorm(config.n_embd)
-        # Two options can multiply the FFN's output. Both of these are None by default.
+        # An FFN can be given the options "rezero" and "rescale", which are explained further down.
+        # They may add these two multipliers to its output. By default, both are None.
         self.gain = _rezero_gain(options, config.n_embd)  # a learned number
         self.rescale: Tensor | None  # this only declares the type, and the next line creates it
         self.register_buffer("rescale", None)  # a fixed number, which rescale_ffn may set
@@ -504,9 +505,9 @@ def rescale_ffn(block: Any, n_embd: int, factor: float, features: Callable | Non
     A layer's initial scale can move its loss as much as its formula does. So we measure what
     proj_out reads on random input, and scale that to `factor` times the size of a GELU's output.
 
-    If the layer's only Linears are proj_in and a plain proj_out, we measure and scale the input of
-    proj_out. Otherwise we measure and scale the layer's output. In that second case you can pass
-    `features`, a function from the layer's input to its hidden features, for us to measure instead.
+    Most layers have just two Linears, proj_in and proj_out, and we scale the input of proj_out.
+    If a layer is built differently, we measure and scale its output. For such a layer you can pass
+    `features`, a function from its input to its hidden features, and we measure those instead.
     """
     if factor is False:  # False turns the option off, and True counts as 1
         return
@@ -527,13 +528,14 @@ def rescale_ffn(block: Any, n_embd: int, factor: float, features: Callable | Non
     if hidden is not None:
         block.ffn.proj_out = _Rescaled(block.ffn.proj_out, multiplier_of(hidden))
     else:
-        block.rescale = nn.Buffer(multiplier_of(features(x) if features else output))
+        measured = output if features is None else features(x)
+        block.rescale = nn.Buffer(multiplier_of(measured))
 
 
 def _run_once(layer: Any, x: Tensor) -> tuple[Tensor | None, Tensor]:
     """Return the input of proj_out, and the layer's output.
 
-    The first is None unless the layer's only Linears are proj_in and proj_out.
+    The input is None if the layer is built in such a way that we cannot replace its proj_out.
     """
     linears = {name for name, part in layer.named_modules() if isinstance(part, nn.Linear)}
     has_our_names = linears == {"proj_in", "proj_out"}

@@ -150,7 +150,7 @@ class GPTConfig:
     qk_norm: bool = False  # normalise queries and keys, which allows higher learning rates
     out_std: float = _STD  # the standard deviation of each proj_out's initial weights
     tie_weights: bool = False  # the head shares the embedding's matrix, as in nanoGPT
-    seed: int = 0  # for FFNs that make random choices at each step, and not for the weights
+    seed: int = 0  # passed on to any layer that has a set_step method; none in this file has
     look_back: int = 0  # how many earlier tokens are mixed into what attention and the FFN read
 
     def __post_init__(self) -> None:
@@ -213,7 +213,8 @@ class _Block(nn.Module):
             self.ffn_norm = nn.LayerNorm(config.n_embd, bias=False)
             self.ffn_mix = _LookBack(config) if config.look_back else nn.Identity()
             self.ffn = _build_ffn(config, options)
-        # The options "rezero" and "rescale" can multiply the FFN's output. Both are off by default.
+        # An FFN can be given the options "rezero" and "rescale", which are explained further down.
+        # They may add these two multipliers to its output. By default, both are None.
         self.gain = _rezero_gain(options, config.n_embd)  # a learned number
         self.rescale: Tensor | None  # this only declares the type, and the next line creates it
         self.register_buffer("rescale", None)  # a fixed number, which rescale_ffn may set
@@ -366,7 +367,7 @@ class GatedProduct(nn.Module):
 
 
 class Power(nn.Module):
-    """TriPLU in which each factor z is raised to a learned power p, so a unit can pick its degree.
+    """TriPLU in which each factor z is raised to a learned power p, one for each hidden feature.
 
     The TriPLU paper names three forms and finds them weaker. These definitions are ours:
         "log"        the product of |z| ** p, which loses the signs
@@ -485,9 +486,9 @@ def rescale_ffn(block: Any, n_embd: int, factor: float, features: Callable | Non
     A layer's initial scale can move its loss as much as its formula does. So we measure what
     proj_out reads on random input, and scale that to `factor` times the size of a GELU's output.
 
-    If the layer's only Linears are proj_in and a plain proj_out, we measure and scale the input of
-    proj_out. Otherwise we measure and scale the layer's output. In that second case you can pass
-    `features`, a function from the layer's input to its hidden features, for us to measure instead.
+    Most layers have just two Linears, proj_in and proj_out, and we scale the input of proj_out.
+    If a layer is built differently, we measure and scale its output. For such a layer you can pass
+    `features`, a function from its input to its hidden features, and we measure those instead.
     """
     if factor is False:  # False turns the option off, and True counts as 1
         return
@@ -508,13 +509,14 @@ def rescale_ffn(block: Any, n_embd: int, factor: float, features: Callable | Non
     if hidden is not None:
         block.ffn.proj_out = _Rescaled(block.ffn.proj_out, multiplier_of(hidden))
     else:
-        block.rescale = nn.Buffer(multiplier_of(features(x) if features else output))
+        measured = output if features is None else features(x)
+        block.rescale = nn.Buffer(multiplier_of(measured))
 
 
 def _run_once(layer: Any, x: Tensor) -> tuple[Tensor | None, Tensor]:
     """Return the input of proj_out, and the layer's output.
 
-    The first is None unless the layer's only Linears are proj_in and proj_out.
+    The input is None if the layer is built in such a way that we cannot replace its proj_out.
     """
     linears = {name for name, part in layer.named_modules() if isinstance(part, nn.Linear)}
     has_our_names = linears == {"proj_in", "proj_out"}

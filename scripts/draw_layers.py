@@ -92,7 +92,8 @@ def _draw_hexagon(ax: Any, radius: int, span: int, colours: Any, **options: Any)
 
 
 def _hexconv(radius: int = 2) -> None:
-    axes = _panels(["Ax and Bx", "products collected, open", "products collected, wrap"], 3.1)
+    titles = ["each projection of x", "products collected, open", "products collected, wrap"]
+    axes = _panels(titles, 3.1)
     _draw_hexagon(axes[0], radius, 2 * radius, _GREY)
     for ax, wrap in zip(axes[1:], (False, True)):
         layer: Any = model_shapes.FFNS["hexconv"](1, radius, wrap)

@@ -44,8 +44,9 @@ def plot_study(study: dict[str, Any], path: Path) -> None:
     by_step.xaxis.set_major_locator(MaxNLocator(6, integer=True))
     tidy(by_step, "step", f"validation loss ({UNITS[unit]})")
     tidy(gaps, f"{'best' if arms[0].split == 'val' else 'heldout'} loss minus the first arm's", "")
-    by_step.set_title("Mean and range over seeds", fontsize=10)
-    gaps.set_title("Each seed, and the mean's 95% interval", fontsize=10)
+    if len(arms[0].runs) > 1:  # with one seed there is no range, and no interval
+        by_step.set_title("Mean and range over seeds", fontsize=10)
+        gaps.set_title("Each seed, and the mean's 95% interval", fontsize=10)
     gaps.axvline(0, color="0.5", linewidth=0.8, zorder=1)
     gaps.xaxis.set_major_locator(MaxNLocator(5))
     labels = [_label(number, arm.name) for number, arm in enumerate(arms, start=1)]
