@@ -13,9 +13,8 @@ from nanopoly.lab.tables import format_table
 from paired import mean_and_margin
 from scripts.evidence import RESULTS, counting
 
-_STAGES = {
-    "league": "Equal steps",
-    "league_seconds": "Equal seconds",
+_BUDGETS = {"league": "Equal steps", "league_seconds": "Equal seconds"}
+_FINALS = {
     "league_half": "Width 48",
     "league_twice": "Width 192",
     "league_long": "2,800 steps",
@@ -56,29 +55,34 @@ def _gap(arm: Arm, rival: Arm) -> str:
     return "{:+.3f} ± {:.3f}".format(*mean_and_margin(gaps, arm.comparisons))
 
 
+def _stored(results: Path, titles: dict[str, str]) -> dict[str, dict[str, Arm]]:
+    """The arms of those stages that have been run, by the stage's title and the arm's name."""
+    stages = {}
+    for folder, title in titles.items():
+        path = results / folder / "study.json"
+        if path.exists():
+            stages[title] = {arm.name: arm for arm in best_arms(load_json(path))}
+    return stages
+
+
 class League:
     def __init__(self, results: Path) -> None:
-        self.stages = {
-            title: {arm.name: arm for arm in best_arms(load_json(results / folder / "study.json"))}
-            for folder, title in _STAGES.items()
-            if (results / folder / "study.json").exists()
-        }
-        self.ranked = sorted(self.stages["Equal steps"].values(), key=_loss)
+        self.budgets = _stored(results, _BUDGETS)
+        self.final_stages = _stored(results, _FINALS)
+        self.ranked = sorted(self.budgets["Equal steps"].values(), key=_loss)
         self.step_ms = load_json(results / "league/step_ms.json")["steps"]
 
     def headline(self) -> str:
         """Every entrant, best first. A column of gaps is the loss minus SwiGLU's."""
         ms = {arm: min(modes.values()) for arm, modes in self.step_ms.items()}
-        rows = [
-            {"Layer": _name(arm.name), "Loss": f"{_loss(arm):.3f}"}
-            | {
-                title: _gap(arms[arm.name], arms["swiglu"])
-                for title, arms in list(self.stages.items())[:2]
-                if arm.name in arms
-            }
-            | {"Step time": f"{ms[arm.name] / ms['swiglu']:.2f}×"}
-            for arm in self.ranked
-        ]
+        rows = []
+        for arm in self.ranked:
+            row = {"Layer": _name(arm.name), "Loss": f"{_loss(arm):.3f}"}
+            for title, arms in self.budgets.items():
+                if arm.name in arms:
+                    row[title] = _gap(arms[arm.name], arms["swiglu"])
+            row["Step time"] = f"{ms[arm.name] / ms['swiglu']:.2f}×"
+            rows.append(row)
         return format_table(rows)
 
     def finals(self) -> str:
@@ -86,14 +90,14 @@ class League:
         rows = [
             {"Final": title, "SwiGLU's loss": f"{_loss(arms['swiglu']):.3f}"}
             | {_name(name): _gap(arms[name], arms["swiglu"]) for name in arms if name != "swiglu"}
-            for title, arms in list(self.stages.items())[2:]
+            for title, arms in self.final_stages.items()
         ]
         return format_table(rows)
 
     def figure(self) -> Figure:
         figure = Figure(figsize=(9, 4), layout="constrained")
-        panels = figure.subplots(1, 2, sharex=True, sharey=True)
-        for axes, (title, arms) in zip(panels, self.stages.items()):
+        panels = figure.subplots(1, len(self.budgets), sharex=True, sharey=True, squeeze=False)[0]
+        for axes, (title, arms) in zip(panels, self.budgets.items()):
             for row, arm in enumerate(arms.get(entrant.name) for entrant in self.ranked):
                 gaps = arm.differences(arms["swiglu"], "nats") if arm else []
                 if arm and gaps:
@@ -105,7 +109,7 @@ class League:
             tidy(axes, "", "")
         panels[0].set_yticks(range(len(self.ranked)), [_name(arm.name) for arm in self.ranked])
         panels[0].invert_yaxis()
-        gap = counting(RESULTS / "league") - _loss(self.stages["Equal steps"]["swiglu"])
+        gap = counting(RESULTS / "league") - _loss(self.budgets["Equal steps"]["swiglu"])
         figure.supxlabel(
             "Heldout loss minus SwiGLU's (nats). Blue is better, orange worse, grey within noise.\n"
             f"Off the scale to the left: an n-gram table of counts, at {gap:+.2f}.",
