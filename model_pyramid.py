@@ -228,11 +228,10 @@ class _Block(nn.Module):
         if options is not None:
             self.ffn = _build_ffn(level, options)
             self.ffn_norm = nn.LayerNorm(level.width)
-        # An FFN can be given the options "rezero" and "rescale", which are explained further down.
-        # They may add these two multipliers to its output. By default, both are None.
-        self.gain = _rezero_gain(options, level.width)  # a learned number
+        # Two optional numbers can multiply the FFN's output. Both are None by default.
+        self.gain = _rezero_gain(options, level.width)  # learned, for the option "rezero"
         self.rescale: Tensor | None  # this only declares the type, and the next line creates it
-        self.register_buffer("rescale", None)  # a fixed number, which rescale_ffn may set
+        self.register_buffer("rescale", None)  # fixed, for the option "rescale"
 
     def forward(self, x: Tensor) -> Tensor:
         x = x + self.drop(self.attn(self.attn_norm(x)))
@@ -744,7 +743,7 @@ class _CellLinear(nn.Linear):
         self.cells = cells
         self.n_out = n_out
         self.alpha: Tensor | None
-        self.register_buffer("alpha", None)  # a fixed number, which rescale_ffn may set
+        self.register_buffer("alpha", None)  # fixed, for the option "rescale"
 
     def by_cell(self) -> Tensor:
         """(cell, n_out, n_in)"""
@@ -835,29 +834,32 @@ def _rezero_gain(options: dict[str, Any] | None, n_embd: int) -> nn.Parameter | 
 
 
 @torch.no_grad()
-def rescale_ffn(block: Any, n_embd: int, factor: float, features: Callable | None = None) -> None:
+def rescale_ffn(
+    block: Any, n_embd: int, relative_size: float, features: Callable | None = None
+) -> None:
     """The option "rescale": give a block's FFN a fixed multiplier, which a checkpoint stores.
 
-    A layer's initial scale can move its loss as much as its formula does. So we measure what
-    proj_out reads on random input, and scale that to `factor` times the size of a GELU's output.
+    A layer's initial scale can move its loss as much as its formula does. So we run the layer on
+    random input, and measure the size of its hidden features. The multiplier makes them as large as
+    a GELU's output, times `relative_size`.
 
-    Most layers have just two Linears, proj_in and proj_out, and we scale the input of proj_out.
-    If a layer is built differently, we measure and scale its output. For such a layer you can pass
-    `features`, a function from its input to its hidden features, and we measure those instead.
+    In most layers, the hidden features are the input of proj_out, and the multiplier goes there. In
+    any other layer, the multiplier goes on the output. We then measure the output too, unless you
+    pass `features`, a function that returns the layer's hidden features.
     """
-    if factor is False:  # False turns the option off, and True counts as 1
+    if relative_size is False:  # False turns the option off, and True counts as 1
         return
-    if not isinstance(factor, int | float) or not 0 < factor < math.inf:
-        raise ValueError(f"rescale must be True, False or a number above 0, not {factor!r}")
+    if not isinstance(relative_size, int | float) or not 0 < relative_size < math.inf:
+        raise ValueError(f"rescale must be True, False or a number above 0, not {relative_size!r}")
     # The target is the root mean square of a new MLP's hidden features.
     mlp_weight = nn.Linear(n_embd, n_embd).weight
     x = torch.randn(32, 8, n_embd)
-    wanted = factor * F.gelu(F.linear(x, mlp_weight)).square().mean().sqrt()
+    wanted = relative_size * F.gelu(F.linear(x, mlp_weight)).square().mean().sqrt()
 
     def multiplier_of(values: Tensor) -> Tensor:
         size = values.norm() / values.numel() ** 0.5  # the root mean square
-        # Values that are all zero have no size to match, so then we use the factor itself.
-        return torch.where(size > 0, wanted.to(size) / size, float(factor))
+        # Values that are all zero have no size to match, so then we use relative_size itself.
+        return torch.where(size > 0, wanted.to(size) / size, float(relative_size))
 
     x = x.to(next(block.parameters()))  # to the block's device and precision
     hidden, output = _run_once(block.ffn, x)

@@ -13,7 +13,7 @@ from nanopoly.lab.tables import format_table
 from paired import mean_and_margin
 from scripts.evidence import RESULTS, counting
 
-_BUDGETS = {"league": "Equal steps", "league_seconds": "Equal seconds"}
+_BUDGETS = {"league": "Minus SwiGLU's loss", "league_seconds": "The same, at equal seconds"}
 _FINALS = {
     "league_half": "Width 48",
     "league_twice": "Width 192",
@@ -69,7 +69,8 @@ class League:
     def __init__(self, results: Path) -> None:
         self.budgets = _stored(results, _BUDGETS)
         self.final_stages = _stored(results, _FINALS)
-        self.ranked = sorted(self.budgets["Equal steps"].values(), key=_loss)
+        self.entrants = self.budgets[_BUDGETS["league"]]
+        self.ranked = sorted(self.entrants.values(), key=_loss)
         self.step_ms = load_json(results / "league/step_ms.json")["steps"]
 
     def headline(self) -> str:
@@ -109,7 +110,7 @@ class League:
             tidy(axes, "", "")
         panels[0].set_yticks(range(len(self.ranked)), [_name(arm.name) for arm in self.ranked])
         panels[0].invert_yaxis()
-        gap = counting(RESULTS / "league") - _loss(self.budgets["Equal steps"]["swiglu"])
+        gap = counting(RESULTS / "league") - _loss(self.entrants["swiglu"])
         figure.supxlabel(
             "Heldout loss minus SwiGLU's (nats). Blue is better, orange worse, grey within noise.\n"
             f"Off the scale to the left: an n-gram table of counts, at {gap:+.2f}.",
