@@ -2,12 +2,14 @@
 
 The TriPLU paper has no such control. The rules were fixed before the first run. They are those of
 shakespeare_duel.py, in the setting of triplu_bpe_cpu.py, with five judging seeds and heldout text.
-Cost: about 25 runs, of 2 minutes on one CPU core.
+The list of scales began as 0.5, 1 and 2, and was widened by those rules.
+Cost: 36 runs, of 2 minutes on one CPU core.
 """
 
 base = "triplu_bpe_cpu.py"
 dtype = "float32"
-tune = {"learning_rate": [5e-4, 1e-3, 2e-3], "ffn.rescale": [0.5, 1, 2]}
+_scales = [1 / 512, 1 / 256, 1 / 128, 1 / 64, 1 / 32, 1 / 16, 1 / 8, 1 / 4, 1 / 2, 1, 2]
+tune = {"learning_rate": [5e-4, 1e-3, 2e-3], "ffn.rescale": _scales}
 seeds = [101, 102, 103, 104, 105]
 split = "heldout"
 arms = {

@@ -49,6 +49,7 @@ SETTINGS = [
     Setting("league_long", "TinyStories", "characters", 96, "Muon"),
     Setting("shakespeare_duel", "Shakespeare", "characters", 96, "Muon"),
     Setting("league_wikitext", "WikiText-2", "word pieces", 96, "Muon"),
+    Setting("triplu_bpe_tuned", "TinyStories", "word pieces", 96, "AdamW"),
 ]
 _COLUMN_EDGES = 0.0, 0.21, 0.43, 0.56, 0.68, 0.88  # of the labels, as shares of their panel
 
