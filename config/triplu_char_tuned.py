@@ -2,7 +2,7 @@
 
 The TriPLU paper has no such control. The rules were fixed before the first run. They are those of
 shakespeare_duel.py, in the setting of triplu_char.py, with five judging seeds and heldout text.
-Cost: about 25 runs, of 5 minutes on one CPU core.
+Cost: 20 runs, of 6 minutes on one CPU core.
 """
 
 base = "triplu_char.py"

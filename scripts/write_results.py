@@ -75,7 +75,7 @@ def main(argv: list[str]) -> None:
         path.write_text(text, encoding="utf-8")
     images = RESULTS.parent / "docs/img"
     League(RESULTS).figure().savefig(images / "league.png", dpi=130)
-    figure = Figure(figsize=(10, 3.8), layout="constrained")
+    figure = Figure(figsize=(10, 4.4), layout="constrained")
     answer.draw(figure)
     figure.savefig(images / "triplu_vs_swiglu.png", dpi=130)
     for path in RESULTS.glob("*/study.json"):

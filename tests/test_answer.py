@@ -8,7 +8,7 @@ import pytest
 from commands import ROOT
 from matplotlib.figure import Figure
 
-from nanopoly.configurator import load_config
+from nanopoly.configurator import load_config, read_config_file
 from nanopoly.files import load_json
 from nanopoly.lab import answer
 from paired import mean_and_margin
@@ -51,6 +51,15 @@ def test_both_layers_were_tuned_and_no_best_learning_rate_was_at_an_edge(setting
         assert study["tuning_seed"] not in [run["seed"] for run in stored_runs(setting, arm)]
 
 
+@pytest.mark.parametrize("name", ["shakespeare_duel", "triplu_char_tuned", "triplu_bpe_tuned"])
+def test_the_config_lists_the_scales_that_were_tried_and_no_best_one_was_at_an_edge(name):
+    listed = read_config_file(f"{name}.py")["tune"]["ffn.rescale"]
+    for trials in load_json(ROOT / f"results/{name}/study.json")["tuning"]["ffn.rescale"].values():
+        scales, losses = zip(*trials)
+        assert list(scales) == listed == sorted(listed)
+        assert 0 < losses.index(min(losses)) < len(losses) - 1
+
+
 @each_setting
 def test_the_package_carries_each_study_for_the_lesson(setting):
     project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))
@@ -80,7 +89,9 @@ def test_three_pages_give_one_answer_and_it_follows_from_the_studies():
     leads = {"characters": [], "word pieces": []}
     for setting in answer.SETTINGS:
         mean, margin = mean_and_margin(setting.differences())
-        assert (mean + margin < 0) == (setting.tokens == "characters")
+        is_said_to_win = (setting.tokens, setting.optimizer) == ("characters", "Muon")
+        assert (mean + margin < 0) == is_said_to_win
+        assert mean - margin < 0  # SwiGLU wins nowhere
         leads[setting.tokens].append(f"{abs(mean):.3f}")
     quoted = re.findall(r"\d\.\d+", sentences)
     assert quoted and set(quoted) <= {*leads["characters"], *leads["word pieces"]}

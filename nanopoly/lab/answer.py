@@ -48,6 +48,7 @@ SETTINGS = [
     Setting("league_twice", "TinyStories", "characters", 192, "Muon"),
     Setting("league_long", "TinyStories", "characters", 96, "Muon"),
     Setting("shakespeare_duel", "Shakespeare", "characters", 96, "Muon"),
+    Setting("triplu_char_tuned", "TinyStories", "characters", 96, "AdamW"),
     Setting("league_wikitext", "WikiText-2", "word pieces", 96, "Muon"),
     Setting("triplu_bpe_tuned", "TinyStories", "word pieces", 96, "AdamW"),
 ]
