@@ -137,7 +137,8 @@ class GPTConfig:
     dropout: float = 0.0
     # The feed-forward layer. Give a name from FFNS below, or a class of your own. For options, give
     # a dict, such as {"kind": "triangle", "side": 50}. A list has one such entry for each block,
-    # and None leaves a block without the layer.
+    # and None leaves a block without the layer. Every layer accepts two options: "rezero" gives it
+    # a learned gain that starts at zero, and "rescale" sets the size at which its features start.
     ffn: str | dict | list | Callable | None = "triangle"
     seed: int = 0  # for the layers that draw a random state at each step
 
@@ -843,9 +844,9 @@ def rescale_ffn(
     random input, and measure the size of its hidden features. The multiplier makes them as large as
     a GELU's output, times `relative_size`.
 
-    In most layers, the hidden features are the input of proj_out, and the multiplier goes there. In
-    any other layer, the multiplier goes on the output. We then measure the output too, unless you
-    pass `features`, a function that returns the layer's hidden features.
+    Usually the hidden features are the input of proj_out, and we replace proj_out with a _Rescaled.
+    If we cannot replace it, we measure and multiply the layer's output instead. In that case you
+    may pass `features`, a function that returns the hidden features, and we measure those.
     """
     if relative_size is False:  # False turns the option off, and True counts as 1
         return
@@ -873,9 +874,9 @@ def rescale_ffn(
 
 
 def _run_once(layer: Any, x: Tensor) -> tuple[Tensor | None, Tensor]:
-    """Return the input of proj_out, and the layer's output.
+    """Return what the layer's proj_out reads, and the layer's output.
 
-    The input is None if the layer is built in such a way that we cannot replace its proj_out.
+    The first result is None if rescale_ffn could not safely replace this layer's proj_out.
     """
     linears = {name for name, part in layer.named_modules() if isinstance(part, nn.Linear)}
     has_our_names = linears == {"proj_in", "proj_out"}
