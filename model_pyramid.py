@@ -30,7 +30,6 @@ import itertools
 import math
 import random
 from collections.abc import Callable, Collection, Iterable, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cache, lru_cache, reduce
 from numbers import Integral
@@ -845,8 +844,8 @@ def rescale_ffn(
     a GELU's output, times `relative_size`.
 
     Usually the hidden features are the input of proj_out, and we replace proj_out with a _Rescaled.
-    If we cannot replace it, we measure and multiply the layer's output instead. In that case you
-    may pass `features`, a function that returns the hidden features, and we measure those.
+    If we cannot replace it, the multiplier goes on the layer's output. To choose that multiplier,
+    we measure `features(x)` if you pass such a function, and otherwise the output.
     """
     if relative_size is False:  # False turns the option off, and True counts as 1
         return
@@ -883,13 +882,17 @@ def _run_once(layer: Any, x: Tensor) -> tuple[Tensor | None, Tensor]:
     # A subclass of Linear may have its own forward, which replacing it would lose.
     can_be_replaced = has_our_names and type(layer.proj_out) in (nn.Linear, _CellLinear)
     inputs: list[Tensor] = []
+    hook = None
+    if can_be_replaced:  # this hook records the input of proj_out
+        hook = layer.proj_out.register_forward_pre_hook(lambda _, args: inputs.extend(args))
     was_training = layer.training
-    with ExitStack() as undo:  # its callbacks run at the end, even after an error
-        if can_be_replaced:  # this hook records the input of proj_out
-            hook = layer.proj_out.register_forward_pre_hook(lambda _, args: inputs.extend(args))
-            undo.callback(hook.remove)
-        undo.callback(layer.train, was_training)
-        output = layer.eval()(x)
+    layer.eval()
+    try:
+        output = layer(x)
+    finally:  # leave the layer as we found it, even after an error
+        layer.train(was_training)
+        if hook is not None:
+            hook.remove()
     return (inputs[0] if inputs else None), output
 
 

@@ -150,7 +150,7 @@ if __name__ == "__main__":
     }
     sparse: dict[str, dict] = {
         "local": dict(kind="local"),
-        "local, result moved by (2, 1)": dict(kind="local", offsets=[(2, 1)]),
+        "local, cross moved by (2, 1)": dict(kind="local", offsets=[(2, 1)]),
         "local, arms moved by (2, 1)": dict(kind="local", offsets=[(2, 1)], move="arms"),
         "queens, one side": dict(kind="queens", placement=1),
     }
