@@ -488,23 +488,28 @@ def rescale_ffn(
     random input, and measure the size of its hidden features. The multiplier makes them as large as
     a GELU's output, times `relative_size`.
 
-    Usually the hidden features are the input of proj_out, and we replace proj_out with a _Rescaled.
-    If we cannot replace it, the multiplier goes on the layer's output. To choose that multiplier,
-    we measure `features(x)` if you pass such a function, and otherwise the output.
+    Usually the hidden features are the input of proj_out. So we replace proj_out with a version
+    that first multiplies its input.
+
+    In some layers we cannot do that. For those, the multiplier goes on the layer's output, and the
+    output is also what we measure. To have such a layer's hidden features measured instead, pass
+    `features`, a function that computes them from the layer's input.
     """
     if relative_size is False:  # False turns the option off, and True counts as 1
         return
     if not isinstance(relative_size, int | float) or not 0 < relative_size < math.inf:
         raise ValueError(f"rescale must be True, False or a number above 0, not {relative_size!r}")
-    # The target is the root mean square of a new MLP's hidden features.
-    mlp_weight = _Linear(n_embd, n_embd).weight  # any number of hidden features would do
+    # The target is the root mean square of a new MLP's hidden features. It does not depend on how
+    # many of them there are, so a square matrix can stand in for the MLP's first one.
+    mlp_weight = _Linear(n_embd, n_embd).weight
     x = torch.randn(32, 8, n_embd)
     wanted = relative_size * F.gelu(F.linear(x, mlp_weight)).square().mean().sqrt()
 
     def multiplier_of(values: Tensor) -> Tensor:
-        size = values.norm() / values.numel() ** 0.5  # the root mean square
+        rms = values.norm() / values.numel() ** 0.5  # the root mean square
+        ratio = wanted.to(rms.device, rms.dtype) / rms
         # Values that are all zero have no size to match, so then we use relative_size itself.
-        return torch.where(size > 0, wanted.to(size) / size, float(relative_size))
+        return torch.where(rms > 0, ratio, float(relative_size))
 
     x = x.to(next(block.parameters()))  # to the block's device and precision
     hidden, output = _run_once(block.ffn, x)

@@ -2,7 +2,7 @@
 
 This is the arm long_4x128 of shakespeare_search.py. It reads the text five times, so it needs a
 strong weight decay. The arm with SwiGLU keeps every setting that was found with TriPLU.
-Cost: about 15 minutes a run on one CPU core.
+Cost: about 9 minutes a run on 2 CPU cores, or 15 on one.
 """
 
 base = "shakespeare_base.py"

@@ -211,6 +211,20 @@ def test_the_races_table_holds_the_stored_figures():
     assert re.search(rf"\| counting .*\| {counting(race.folder):.3f} ", RESULTS_TEXT)
 
 
+def test_the_long_recipes_row_holds_the_stored_figures():
+    triplu, swiglu = best_arms(Study(ROOT / "results/shakespeare_long").stored)
+    loss, margin = mean_and_margin(list(triplu.best_losses("nats").values()))
+    gap, gap_margin = mean_and_margin(swiglu.differences(triplu, "nats"))
+    ours, nanogpts = (
+        Study(ROOT / f"results/shakespeare_long_{name}").stored["runs"][0]["process_seconds"]
+        for name in ("solo", "nanogpt")
+    )
+    text = " ".join(RESULTS_TEXT.split())
+    assert f"| {loss:.3f} ± {margin:.3f} | {ours:.0f} s |" in text
+    assert f"{gap:.3f} ± {gap_margin:.3f}" in text
+    assert f"{ours / nanogpts:.1f} times as long" in text
+
+
 def test_only_what_is_between_a_tables_markers_is_replaced(tmp_path):
     path = tmp_path / "page.md"
     path.write_text("Before\n<!-- a -->\nstale\n<!-- /a -->\nAfter\n<!-- b -->\nProse")
