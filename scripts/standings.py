@@ -97,7 +97,8 @@ class League:
 
     def figure(self) -> Figure:
         figure = Figure(figsize=(9, 4), layout="constrained")
-        panels = figure.subplots(1, len(self.budgets), sharex=True, sharey=True, squeeze=False)[0]
+        grid = figure.subplots(1, len(self.budgets), sharex=True, sharey=True, squeeze=False)
+        panels = grid[0]  # its only row
         for axes, (title, arms) in zip(panels, self.budgets.items()):
             for row, arm in enumerate(arms.get(entrant.name) for entrant in self.ranked):
                 gaps = arm.differences(arms["swiglu"], "nats") if arm else []

@@ -113,7 +113,10 @@ def test_the_table_ranks_by_heldout_loss_with_corrected_intervals(results):
     assert (len(steps.containers), len(seconds.containers)) == (13, 2)
 
 
-def test_each_stored_final_is_a_row_and_leaves_the_front_table_alone(results):
+@pytest.mark.parametrize("has_seconds, panels", [(False, 1), (True, 2)])
+def test_each_stored_final_is_a_row_and_leaves_the_front_table_alone(results, has_seconds, panels):
+    if has_seconds:
+        store(results / "league_seconds", LOSSES)
     before = League(results).headline()
     store(results / "league_long", dict(swiglu=[1.0, 1.1, 1.2], matrix=[1.05, 1.15, 1.25]))
     store(results / "league_half", dict(swiglu=[2.0, 2.1, 2.2], matrix=[1.9, None, 2.1]))
@@ -122,4 +125,4 @@ def test_each_stored_final_is_a_row_and_leaves_the_front_table_alone(results):
         ["Width 48", "2.100", "diverged in 1 of 3 seeds"],
         ["2,800 steps", "1.100", "+0.050 ± 0.000"],
     ]
-    assert league.headline() == before and len(league.figure().axes) == 1
+    assert league.headline() == before and len(league.figure().axes) == panels
