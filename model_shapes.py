@@ -377,7 +377,7 @@ class GPTConfig:
     # and None leaves a block without the layer. Every layer accepts two options: "rezero" gives it
     # a learned gain that starts at zero, and "rescale" sets the size at which its features start.
     ffn: str | dict | list | Callable | None = "triangle"
-    seed: int = 0  # for FFNs that make random choices as they train; the weights do not use it
+    seed: int = 0  # for FFNs that make random choices in training; it does not seed the weights
 
     def __post_init__(self) -> None:
         _check_config(self)

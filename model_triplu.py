@@ -45,7 +45,8 @@ class TriPLU(nn.Module):
         self.proj_in = _Linear(n_embd, 3 * hidden)  # W₁, W₂ and W₃, stacked into one matrix
         self.proj_out = _Linear(hidden, n_embd, std=out_std)
         self.alpha = nn.Parameter(torch.tensor(alpha)) if learn_alpha else alpha
-        self.multiplications = 2 * hidden  # per token, outside the matrices; studies report it
+        # study.py reports this count. For each token, a * b * c takes 2 multiplications a feature.
+        self.multiplications = 2 * hidden
 
     def forward(self, x: Tensor) -> Tensor:
         a, b, c = self.proj_in(x).chunk(3, dim=-1)  # each is (..., hidden)
@@ -141,8 +142,8 @@ class GPTConfig:
     dropout: float = 0.0
     # The feed-forward layer. Give a name from FFNS below, or a class of your own. For options, give
     # a dict, such as {"kind": "triplu", "hidden": 128}. A list has one such entry for each block,
-    # and None leaves a block without the layer. Every layer accepts two options: "rezero" gives it
-    # a learned gain that starts at zero, and "rescale" sets the size at which its features start.
+    # and None leaves a block without the layer. The dict of any layer can also hold "rezero" and
+    # "rescale". These two options are explained below, at _rezero_gain and rescale_ffn.
     ffn: str | dict | list | Callable | None = "triplu"
     attn_product: bool = False  # multiply inside attention too, a variant from the TriPLU paper
     # The remaining settings are not from the TriPLU paper. By default they change nothing.
@@ -150,7 +151,7 @@ class GPTConfig:
     qk_norm: bool = False  # normalise queries and keys, which allows higher learning rates
     out_std: float = _STD  # the standard deviation of each proj_out's initial weights
     tie_weights: bool = False  # the head shares the embedding's matrix, as in nanoGPT
-    seed: int = 0  # for FFNs that make random choices as they train; the weights do not use it
+    seed: int = 0  # for FFNs that make random choices in training; it does not seed the weights
     look_back: int = 0  # how many earlier tokens are mixed into what attention and the FFN read
 
     def __post_init__(self) -> None:
@@ -442,10 +443,10 @@ FFNS: dict[str, Callable[..., nn.Module]] = {
 
 
 class _LookBack(nn.Module):
-    """Add to each feature a learned share of its value at the last few tokens.
+    """Add to each feature its values at the last few tokens, each times a learned share.
 
-    This short causal convolution follows Canon layers (Allen-Zhu 2025). It gives a small model its
-    nearest context without spending attention on it.
+    The idea comes from Canon layers (Allen-Zhu 2025). Each token sees the last few tokens directly,
+    which leaves attention free for other work.
     """
 
     def __init__(self, config: GPTConfig) -> None:
@@ -488,19 +489,18 @@ def rescale_ffn(
     random input, and measure the size of its hidden features. The multiplier makes them as large as
     a GELU's output, times `relative_size`.
 
-    Usually the hidden features are the input of proj_out. So we replace proj_out with a version
-    that first multiplies its input.
+    Most layers have just two linear parts, proj_in and a plain proj_out. Their hidden features are
+    the input of proj_out, so we replace proj_out with a version that first multiplies its input.
 
-    In some layers we cannot do that. For those, the multiplier goes on the layer's output, and the
-    output is also what we measure. To have such a layer's hidden features measured instead, pass
-    `features`, a function that computes them from the layer's input.
+    For any other layer, we multiply the layer's output. We measure that output too, unless you pass
+    a function `features`. Then we measure features(x), where x is the layer's input.
     """
     if relative_size is False:  # False turns the option off, and True counts as 1
         return
     if not isinstance(relative_size, int | float) or not 0 < relative_size < math.inf:
         raise ValueError(f"rescale must be True, False or a number above 0, not {relative_size!r}")
-    # The target is the root mean square of a new MLP's hidden features. It does not depend on how
-    # many of them there are, so a square matrix can stand in for the MLP's first one.
+    # The target is the root mean square of a new MLP's hidden features. The number of hidden
+    # features does not change that target, so we use n_embd of them here, and not 4 * n_embd.
     mlp_weight = _Linear(n_embd, n_embd).weight
     x = torch.randn(32, 8, n_embd)
     wanted = relative_size * F.gelu(F.linear(x, mlp_weight)).square().mean().sqrt()

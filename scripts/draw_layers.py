@@ -1,4 +1,4 @@
-"""Draw the pictures of layers.md into docs/img:  python -m scripts.draw_layers
+"""Draw the pictures of the layers into docs/img:  python -m scripts.draw_layers
 
 The triangles, squares, hexagons and matrices are not sketches: each asks the real layer which
 weights or inputs one output depends on.
@@ -55,14 +55,28 @@ def _draw_lines(ax: Any, layer: Any, points: Tensor, lines: list[int]) -> None:
     ax.margins(0.07)
 
 
+def _draw_triangle(ax: Any, side: int, layout: str) -> None:
+    layer = model_pyramid.Triangle(1, side, layout)
+    row, column, _ = layer.cells.T
+    points = torch.stack([column + row / 2, row * math.sqrt(3) / 2], 1)
+    _draw_lines(ax, layer, points, [2, 3, 3])
+
+
+def _reuse() -> None:
+    """The README's picture: a weight lies on one line of a matrix, and on three of a triangle."""
+    left, right = _panels(["A matrix uses each weight once", "A triangle uses it three times"], 2.6)
+    row, column = torch.cartesian_prod(torch.arange(7), torch.arange(7)).T
+    left.scatter(column, row, s=85, c=[_COLOURS[0] if r == 2 else _GREY for r in row])
+    left.margins(0.07)
+    _draw_triangle(right, 9, "open")
+    _save("reuse")
+
+
 def _sweeps(n: int = 9) -> None:
     axes = _panels(["triangle, open", "triangle, wrap", "triangle, window", "square"], 2.6)
-    i, j = torch.cartesian_prod(torch.arange(n), torch.arange(n)).T
     for ax, layout in zip(axes, ["open", "wrap", "window"]):
-        layer = model_pyramid.Triangle(1, n, layout)
-        row, column, _ = layer.cells.T
-        points = torch.stack([column + row / 2, row * math.sqrt(3) / 2], 1)
-        _draw_lines(ax, layer, points, [2, 3, 3])
+        _draw_triangle(ax, n, layout)
+    i, j = torch.cartesian_prod(torch.arange(n), torch.arange(n)).T
     _draw_lines(axes[3], model_pyramid.FFNS["square"](1, n), torch.stack([j, i], 1), [4, 4, 0, 0])
     _save("sweeps")
 
@@ -118,7 +132,7 @@ def _pyramid() -> None:
             for cell in three[three >= 0]:
                 colours[cell] = _COLOURS[(q - r) % 3]
         _draw_hexagon(ax, fine, fine, colours)
-    _draw_hexagon(axes[2], 3, 3, [_COLOURS[(q - r) % 3] for q, r in model_pyramid._hexagon(3)])
+    _draw_hexagon(axes[2], 3, 3, "#6baed6")  # nothing merges after the last level
     _save("pyramid")
 
 
@@ -138,6 +152,7 @@ def _matrices(name: str, cases: dict[str, dict], m: int = 10, y: int = 4, x: int
 
 
 if __name__ == "__main__":
+    _reuse()
     _sweeps()
     _solids()
     _hexconv()
