@@ -624,7 +624,7 @@ def _build_ffn(config: GPTConfig, options: dict[str, Any]) -> nn.Module:
     # In that case proj_out keeps its default, random weights.
     both_would_be_zero = options.get("rezero") and config.out_std == 0
     if "out_std" in _argument_names(make) and not both_would_be_zero:
-        own_options["out_std"] = config.out_std
+        own_options.setdefault("out_std", config.out_std)
     return make(config.n_embd, **own_options)
 
 

@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from model_triplu import FFNS, GPT, GPTConfig
+from model_triplu import FFNS, GPT, GPTConfig, TriPLU
 from nanopoly.build import build_model
 from nanopoly.configurator import Config
 
@@ -169,6 +169,12 @@ def test_out_std_sets_the_projections_that_write_to_the_stream(build):
     for name, p in model.named_parameters():
         expected = 0 if "norm" in name else 0.005 if "proj_out" in name else 0.02
         assert p.std().item() == pytest.approx(expected, rel=0.05), name
+
+
+def test_a_layers_own_out_std_wins_over_the_models():
+    model = GPT(GPTConfig(99, out_std=0, ffn=dict(kind=TriPLU, out_std=0.5)))
+    assert model.blocks[0].ffn.proj_out.weight.std().item() == pytest.approx(0.5, rel=0.05)
+    assert not model.blocks[0].attn.proj_out.weight.any()
 
 
 def test_a_gain_of_zero_equals_no_layer():
