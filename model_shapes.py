@@ -377,7 +377,7 @@ class GPTConfig:
     # and None leaves a block without the layer. Every layer accepts two options: "rezero" gives it
     # a learned gain that starts at zero, and "rescale" sets the size at which its features start.
     ffn: str | dict | list | Callable | None = "triangle"
-    seed: int = 0  # for FFNs that make random choices in training; it does not seed the weights
+    seed: int = 0  # the run's seed, passed on to FFNs that make random choices as they train
 
     def __post_init__(self) -> None:
         _check_config(self)
@@ -507,19 +507,19 @@ def rescale_ffn(
     random input, and measure the size of its hidden features. The multiplier makes them as large as
     a GELU's output, times `relative_size`.
 
-    Usually the hidden features are the input of proj_out. So we replace proj_out with a version
-    that first multiplies its input.
+    Most layers have just two linear parts, proj_in and a plain proj_out. Their hidden features are
+    the input of proj_out, so we replace proj_out with a version that first multiplies its input.
 
-    In some layers we cannot do that. For those, the multiplier goes on the layer's output, and the
-    output is also what we measure. To have such a layer's hidden features measured instead, pass
-    `features`, a function that computes them from the layer's input.
+    For any other layer, the multiplier goes on the output, and by default we measure the output.
+    train.py can find the hidden features of more layers than this file can. For those, it passes
+    the function `features`, and we measure features(x) instead.
     """
     if relative_size is False:  # False turns the option off, and True counts as 1
         return
     if not isinstance(relative_size, int | float) or not 0 < relative_size < math.inf:
         raise ValueError(f"rescale must be True, False or a number above 0, not {relative_size!r}")
-    # The target is the root mean square of a new MLP's hidden features. It does not depend on how
-    # many of them there are, so a square matrix can stand in for the MLP's first one.
+    # The target is the root mean square of a new MLP's hidden features. The number of hidden
+    # features does not change that target, so we use n_embd of them here, and not 4 * n_embd.
     mlp_weight = nn.Linear(n_embd, n_embd).weight
     x = torch.randn(32, 8, n_embd)
     wanted = relative_size * F.gelu(F.linear(x, mlp_weight)).square().mean().sqrt()
@@ -531,9 +531,9 @@ def rescale_ffn(
         return torch.where(rms > 0, ratio, float(relative_size))
 
     x = x.to(next(block.parameters()))  # to the block's device and precision
-    hidden, output = _run_once(block.ffn, x)
-    if hidden is not None:
-        block.ffn.proj_out = _Rescaled(block.ffn.proj_out, multiplier_of(hidden))
+    proj_out_input, output = _run_once(block.ffn, x)
+    if proj_out_input is not None:  # it is None if we cannot replace proj_out
+        block.ffn.proj_out = _Rescaled(block.ffn.proj_out, multiplier_of(proj_out_input))
     else:
         measured = output if features is None else features(x)
         block.rescale = nn.Buffer(multiplier_of(measured))

@@ -5,7 +5,7 @@ This file needs only torch. Copy it, and use the whole model or one layer:
     model = GPT(GPTConfig(vocab_size=65, block_size=64, ffn="triplu"))
     layer = FFNS["triplu"](384)  # (..., 384) -> (..., 384)
 
-TriPLU comes first, then its rivals, then the transformer, and then the rarer variants.
+TriPLU comes first, then its rivals, and then the transformer. Rarer variants and options follow.
 """
 
 import inspect
@@ -45,7 +45,7 @@ class TriPLU(nn.Module):
         self.proj_in = _Linear(n_embd, 3 * hidden)  # W₁, W₂ and W₃, stacked into one matrix
         self.proj_out = _Linear(hidden, n_embd, std=out_std)
         self.alpha = nn.Parameter(torch.tensor(alpha)) if learn_alpha else alpha
-        # study.py reports this count. For each token, a * b * c takes 2 multiplications a feature.
+        # For study.py's report: how many multiplications a token needs outside the matrices.
         self.multiplications = 2 * hidden
 
     def forward(self, x: Tensor) -> Tensor:
@@ -151,7 +151,7 @@ class GPTConfig:
     qk_norm: bool = False  # normalise queries and keys, which allows higher learning rates
     out_std: float = _STD  # the standard deviation of each proj_out's initial weights
     tie_weights: bool = False  # the head shares the embedding's matrix, as in nanoGPT
-    seed: int = 0  # for FFNs that make random choices in training; it does not seed the weights
+    seed: int = 0  # the run's seed, passed on to FFNs that make random choices as they train
     look_back: int = 0  # how many earlier tokens are mixed into what attention and the FFN read
 
     def __post_init__(self) -> None:
@@ -391,7 +391,7 @@ class Power(nn.Module):
         self.alpha = _alpha(alpha, n_embd, factors=3)
         self.proj_in = _Linear(n_embd, 3 * hidden)
         self.proj_out = _Linear(hidden, n_embd, std=out_std)
-        # We store p - 1, so that weight decay pulls the layer towards plain TriPLU.
+        # We store p - 1, so that weight decay pulls each power towards 1.
         self.weight = nn.Parameter(torch.zeros(3, hidden))
         self.multiplications = 3 * hidden
 
@@ -439,14 +439,15 @@ FFNS: dict[str, Callable[..., nn.Module]] = {
 }
 
 
-# ---- Options that work with any layer ----
+# ---- Options and helpers that work with any layer ----
 
 
 class _LookBack(nn.Module):
-    """Add to each feature its values at the last few tokens, each times a learned share.
+    """Mix earlier tokens into each token: x[t] + a · x[t-1] + b · x[t-2] + …
 
-    The idea comes from Canon layers (Allen-Zhu 2025). Each token sees the last few tokens directly,
-    which leaves attention free for other work.
+    The shares a, b, … are learned, and every feature has its own. Each token then sees the last few
+    tokens directly, which leaves attention free for other work. The idea comes from Canon layers
+    (Allen-Zhu 2025).
     """
 
     def __init__(self, config: GPTConfig) -> None:
@@ -492,8 +493,9 @@ def rescale_ffn(
     Most layers have just two linear parts, proj_in and a plain proj_out. Their hidden features are
     the input of proj_out, so we replace proj_out with a version that first multiplies its input.
 
-    For any other layer, we multiply the layer's output. We measure that output too, unless you pass
-    a function `features`. Then we measure features(x), where x is the layer's input.
+    For any other layer, the multiplier goes on the output, and by default we measure the output.
+    train.py can find the hidden features of more layers than this file can. For those, it passes
+    the function `features`, and we measure features(x) instead.
     """
     if relative_size is False:  # False turns the option off, and True counts as 1
         return
@@ -512,9 +514,9 @@ def rescale_ffn(
         return torch.where(rms > 0, ratio, float(relative_size))
 
     x = x.to(next(block.parameters()))  # to the block's device and precision
-    hidden, output = _run_once(block.ffn, x)
-    if hidden is not None:
-        block.ffn.proj_out = _Rescaled(block.ffn.proj_out, multiplier_of(hidden))
+    proj_out_input, output = _run_once(block.ffn, x)
+    if proj_out_input is not None:  # it is None if we cannot replace proj_out
+        block.ffn.proj_out = _Rescaled(block.ffn.proj_out, multiplier_of(proj_out_input))
     else:
         measured = output if features is None else features(x)
         block.rescale = nn.Buffer(multiplier_of(measured))
