@@ -506,20 +506,13 @@ def rescale_ffn(
     A layer's initial scale can move its loss as much as its formula does. So we run the layer on
     random input, and measure the size of its hidden features. The multiplier makes them as large as
     a GELU's output, times `relative_size`.
-
-    Most layers have just two linear parts, proj_in and a plain proj_out. Their hidden features are
-    the input of proj_out, so we replace proj_out with a version that first multiplies its input.
-
-    For any other layer, the multiplier goes on the output, and by default we measure the output.
-    train.py can find the hidden features of more layers than this file can. For those, it passes
-    the function `features`, and we measure features(x) instead.
     """
     if relative_size is False:  # False turns the option off, and True counts as 1
         return
     if not isinstance(relative_size, int | float) or not 0 < relative_size < math.inf:
         raise ValueError(f"rescale must be True, False or a number above 0, not {relative_size!r}")
-    # The target is the root mean square of a new MLP's hidden features. The number of hidden
-    # features does not change that target, so we use n_embd of them here, and not 4 * n_embd.
+    # Measure the root mean square of an untrained MLP's hidden features. Any hidden size gives the
+    # same answer, so a square matrix will do.
     mlp_weight = nn.Linear(n_embd, n_embd).weight
     x = torch.randn(32, 8, n_embd)
     wanted = relative_size * F.gelu(F.linear(x, mlp_weight)).square().mean().sqrt()
@@ -535,6 +528,8 @@ def rescale_ffn(
     if proj_out_input is not None:  # it is None if we cannot replace proj_out
         block.ffn.proj_out = _Rescaled(block.ffn.proj_out, multiplier_of(proj_out_input))
     else:
+        # We cannot get between this layer's matrices, so the multiplier goes on its output.
+        # `features` is an optional function that returns the layer's hidden features.
         measured = output if features is None else features(x)
         block.rescale = nn.Buffer(multiplier_of(measured))
 

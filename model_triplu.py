@@ -5,7 +5,7 @@ This file needs only torch. Copy it, and use the whole model or one layer:
     model = GPT(GPTConfig(vocab_size=65, block_size=64, ffn="triplu"))
     layer = FFNS["triplu"](384)  # (..., 384) -> (..., 384)
 
-TriPLU comes first, then its rivals, and then the transformer. Rarer variants and options follow.
+TriPLU comes first, then MLP and SwiGLU, then the transformer. Rarer variants and options follow.
 """
 
 import inspect
@@ -146,13 +146,13 @@ class GPTConfig:
     # "rescale". These two options are explained below, at _rezero_gain and rescale_ffn.
     ffn: str | dict | list | Callable | None = "triplu"
     attn_product: bool = False  # multiply inside attention too, a variant from the TriPLU paper
-    # The remaining settings are not from the TriPLU paper. By default they change nothing.
+    # The remaining settings are not from the TriPLU paper.
     rotary: bool = False  # rotary positions (Su et al. 2021) in place of learned ones
     qk_norm: bool = False  # normalise queries and keys, which allows higher learning rates
     out_std: float = _STD  # the standard deviation of each proj_out's initial weights
     tie_weights: bool = False  # the head shares the embedding's matrix, as in nanoGPT
-    seed: int = 0  # the run's seed, passed on to FFNs that make random choices as they train
-    look_back: int = 0  # how many earlier tokens are mixed into what attention and the FFN read
+    seed: int = 0  # the run's seed, in case an FFN of your own makes random choices as it trains
+    look_back: int = 0  # mix this many earlier tokens into the inputs of attention and the FFN
 
     def __post_init__(self) -> None:
         _check_config(self)
@@ -165,7 +165,7 @@ class _Attention(nn.Module):
         self.qkv = _Linear(config.n_embd, 3 * config.n_embd)
         self.factor = _Linear(config.n_embd, config.n_embd) if config.attn_product else None
         self.proj_out = _Linear(config.n_embd, config.n_embd, std=config.out_std)
-        # Per token: queries times keys, and then attention weights times values.
+        # For study.py's report: a token's multiplications in q · k, and then in weights · v.
         self.multiplications = 2 * config.block_size * config.n_embd
 
     def forward(self, x: Tensor) -> Tensor:
@@ -182,7 +182,8 @@ class _Attention(nn.Module):
         y = F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=True)
         y = y.transpose(1, 2).reshape(B, T, C)
         if self.factor is not None:
-            # Our summary of the TriPLU paper does not define this product, so its form is ours.
+            # attn_product multiplies y by one more projection of x. We did not have the TriPLU
+            # paper's formula for this, so we chose one.
             # We divide self.factor(x) by its initial standard deviation, so that y keeps its scale.
             factor_std = _STD * math.sqrt(C)
             y = y * self.factor(x) / factor_std
@@ -193,7 +194,7 @@ def _rotate(x: Tensor) -> Tensor:
     """Rotary positions: turn each pair of features by an angle that grows with the position."""
     T = x.size(-2)  # x is (B, n_head, T, head size)
     pairs = x.size(-1) // 2
-    # In radians per token, from 1 down to about 1/10,000.
+    # How fast each pair turns, in radians per token: from 1 down to about 1/10,000.
     speeds = 10_000 ** -(torch.arange(pairs, device=x.device) / pairs)
     angles = torch.arange(T, device=x.device)[:, None] * speeds  # (T, pairs)
     cos = angles.cos().to(x.dtype)
@@ -489,20 +490,13 @@ def rescale_ffn(
     A layer's initial scale can move its loss as much as its formula does. So we run the layer on
     random input, and measure the size of its hidden features. The multiplier makes them as large as
     a GELU's output, times `relative_size`.
-
-    Most layers have just two linear parts, proj_in and a plain proj_out. Their hidden features are
-    the input of proj_out, so we replace proj_out with a version that first multiplies its input.
-
-    For any other layer, the multiplier goes on the output, and by default we measure the output.
-    train.py can find the hidden features of more layers than this file can. For those, it passes
-    the function `features`, and we measure features(x) instead.
     """
     if relative_size is False:  # False turns the option off, and True counts as 1
         return
     if not isinstance(relative_size, int | float) or not 0 < relative_size < math.inf:
         raise ValueError(f"rescale must be True, False or a number above 0, not {relative_size!r}")
-    # The target is the root mean square of a new MLP's hidden features. The number of hidden
-    # features does not change that target, so we use n_embd of them here, and not 4 * n_embd.
+    # Measure the root mean square of an untrained MLP's hidden features. Any hidden size gives the
+    # same answer, so a square matrix will do.
     mlp_weight = _Linear(n_embd, n_embd).weight
     x = torch.randn(32, 8, n_embd)
     wanted = relative_size * F.gelu(F.linear(x, mlp_weight)).square().mean().sqrt()
@@ -518,6 +512,8 @@ def rescale_ffn(
     if proj_out_input is not None:  # it is None if we cannot replace proj_out
         block.ffn.proj_out = _Rescaled(block.ffn.proj_out, multiplier_of(proj_out_input))
     else:
+        # We cannot get between this layer's matrices, so the multiplier goes on its output.
+        # `features` is an optional function that returns the layer's hidden features.
         measured = output if features is None else features(x)
         block.rescale = nn.Buffer(multiplier_of(measured))
 
