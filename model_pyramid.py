@@ -842,6 +842,9 @@ def rescale_ffn(
     A layer's initial scale can move its loss as much as its formula does. So we run the layer on
     random input, and measure the size of its hidden features. The multiplier makes them as large as
     a GELU's output, times `relative_size`.
+
+    `features` is optional. It computes the hidden features of a layer whose parts have other names
+    than ours. train.py passes it.
     """
     if relative_size is False:  # False turns the option off, and True counts as 1
         return
@@ -863,11 +866,11 @@ def rescale_ffn(
     proj_out_input, output = _run_once(block.ffn, x)
     if proj_out_input is not None and isinstance(block.ffn.proj_out, _CellLinear):
         block.ffn.proj_out.alpha = nn.Buffer(multiplier_of(proj_out_input))
-    elif proj_out_input is not None:  # it is None if we cannot replace proj_out
+    elif proj_out_input is not None:
+        # The usual case: replace proj_out with a version that first multiplies its input.
         block.ffn.proj_out = _Rescaled(block.ffn.proj_out, multiplier_of(proj_out_input))
     else:
-        # We cannot get between this layer's matrices, so the multiplier goes on its output.
-        # `features` is an optional function that returns the layer's hidden features.
+        # We cannot scale this layer's hidden features, so the block will scale its output.
         measured = output if features is None else features(x)
         block.rescale = nn.Buffer(multiplier_of(measured))
 
@@ -915,11 +918,11 @@ def match_scale(layer: Any, host_ffn: nn.Module, n_embd: int, x: Tensor | None =
     """Prepare one of our layers to replace `host_ffn`, the FFN of another model.
 
     We scale the new layer's weights, so that its output is as large as the old FFN's. Both are
-    measured on `x`, which by default is standard normal, like a new LayerNorm's output.
+    measured on `x`, which by default is standard normal, like an untrained LayerNorm's output.
     """
     old_weight = next(host_ffn.parameters())
     layer.to(old_weight)  # the same device and precision
-    if old_weight.is_meta:  # there is nothing to measure, as the weights are about to be loaded
+    if old_weight.is_meta:  # meta weights have no values, so there is nothing to measure
         return layer
     if x is None:
         x = torch.randn(1, 64, n_embd)

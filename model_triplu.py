@@ -1,6 +1,6 @@
 """A plain GPT whose feed-forward layer (FFN) multiplies its features together.
 
-This file needs only torch. Copy it, and use the whole model or one layer:
+This file needs only torch, 2.10 or later. Copy it, and use the whole model or one layer:
 
     model = GPT(GPTConfig(vocab_size=65, block_size=64, ffn="triplu"))
     layer = FFNS["triplu"](384)  # (..., 384) -> (..., 384)
@@ -106,7 +106,10 @@ class MLP(nn.Module):
 
 
 class Gated(nn.Module):
-    """W_out (α · f(W₁x) ⊙ W₂x). With SiLU as f, this is Llama's layer, SwiGLU (Shazeer 2020)."""
+    """W_out (α · f(W₁x) ⊙ W₂x). With SiLU as f, this is Llama's layer, SwiGLU (Shazeer 2020).
+
+    f(W₁x) is called the gate, because it sets how much of W₂x gets through.
+    """
 
     def __init__(
         self,
@@ -151,7 +154,7 @@ class GPTConfig:
     qk_norm: bool = False  # normalise queries and keys, which allows higher learning rates
     out_std: float = _STD  # the standard deviation of each proj_out's initial weights
     tie_weights: bool = False  # the head shares the embedding's matrix, as in nanoGPT
-    seed: int = 0  # the run's seed, in case an FFN of your own makes random choices as it trains
+    seed: int = 0  # used only by set_step, which passes it on to the layers
     look_back: int = 0  # mix this many earlier tokens into the inputs of attention and the FFN
 
     def __post_init__(self) -> None:
@@ -165,7 +168,7 @@ class _Attention(nn.Module):
         self.qkv = _Linear(config.n_embd, 3 * config.n_embd)
         self.factor = _Linear(config.n_embd, config.n_embd) if config.attn_product else None
         self.proj_out = _Linear(config.n_embd, config.n_embd, std=config.out_std)
-        # For study.py's report: a token's multiplications in q · k, and then in weights · v.
+        # For study.py's report: a token's multiplications in q @ k and in att @ v.
         self.multiplications = 2 * config.block_size * config.n_embd
 
     def forward(self, x: Tensor) -> Tensor:
@@ -218,7 +221,7 @@ class _Block(nn.Module):
         # Two optional numbers can multiply the FFN's output. Both are None by default.
         self.gain = _rezero_gain(options, config.n_embd)  # learned, for the option "rezero"
         self.rescale: Tensor | None  # this only declares the type, and the next line creates it
-        self.register_buffer("rescale", None)  # fixed, for the option "rescale"
+        self.register_buffer("rescale", None)  # a fixed multiplier, which rescale_ffn may set later
 
     def forward(self, x: Tensor) -> Tensor:
         y = self.attn(self.attn_mix(self.attn_norm(x)))
@@ -490,6 +493,9 @@ def rescale_ffn(
     A layer's initial scale can move its loss as much as its formula does. So we run the layer on
     random input, and measure the size of its hidden features. The multiplier makes them as large as
     a GELU's output, times `relative_size`.
+
+    `features` is optional. It computes the hidden features of a layer whose parts have other names
+    than ours. train.py passes it.
     """
     if relative_size is False:  # False turns the option off, and True counts as 1
         return
@@ -509,11 +515,11 @@ def rescale_ffn(
 
     x = x.to(next(block.parameters()))  # to the block's device and precision
     proj_out_input, output = _run_once(block.ffn, x)
-    if proj_out_input is not None:  # it is None if we cannot replace proj_out
+    if proj_out_input is not None:
+        # The usual case: replace proj_out with a version that first multiplies its input.
         block.ffn.proj_out = _Rescaled(block.ffn.proj_out, multiplier_of(proj_out_input))
     else:
-        # We cannot get between this layer's matrices, so the multiplier goes on its output.
-        # `features` is an optional function that returns the layer's hidden features.
+        # We cannot scale this layer's hidden features, so the block will scale its output.
         measured = output if features is None else features(x)
         block.rescale = nn.Buffer(multiplier_of(measured))
 
@@ -561,11 +567,11 @@ def match_scale(layer: Any, host_ffn: nn.Module, n_embd: int, x: Tensor | None =
     """Prepare one of our layers to replace `host_ffn`, the FFN of another model.
 
     We scale the new layer's weights, so that its output is as large as the old FFN's. Both are
-    measured on `x`, which by default is standard normal, like a new LayerNorm's output.
+    measured on `x`, which by default is standard normal, like an untrained LayerNorm's output.
     """
     old_weight = next(host_ffn.parameters())
     layer.to(old_weight)  # the same device and precision
-    if old_weight.is_meta:  # there is nothing to measure, as the weights are about to be loaded
+    if old_weight.is_meta:  # meta weights have no values, so there is nothing to measure
         return layer
     if x is None:
         x = torch.randn(1, 64, n_embd)
