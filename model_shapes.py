@@ -462,8 +462,10 @@ class GPT(nn.Module):
         for _ in range(max_new_tokens):
             context = idx[:, -self.config.block_size :]
             logits = self(context)[:, -1].float()  # (B, vocab_size)
-            choices = min(top_k or logits.size(1), logits.size(1))
-            logits, ids = logits.topk(choices)  # the likeliest token comes first
+            k = logits.size(1)
+            if top_k:
+                k = min(top_k, k)
+            logits, ids = logits.topk(k)  # the likeliest token comes first
             # Make the top logit 0, so that dividing cannot give +inf. At temperature 0, all the
             # other logits become hugely negative, so the likeliest token is drawn.
             logits = logits - logits[:, :1]
@@ -507,8 +509,8 @@ def rescale_ffn(
     random input, and measure the size of its hidden features. The multiplier makes them as large as
     a GELU's output, times `relative_size`.
 
-    `features` is optional. It computes the hidden features of a layer whose parts have other names
-    than ours. train.py passes it.
+    `features` is an optional function from x to the hidden features. It is needed only if the
+    layer's matrices are not called proj_in and proj_out.
     """
     if relative_size is False:  # False turns the option off, and True counts as 1
         return
@@ -532,7 +534,8 @@ def rescale_ffn(
         # The usual case: replace proj_out with a version that first multiplies its input.
         block.ffn.proj_out = _Rescaled(block.ffn.proj_out, multiplier_of(proj_out_input))
     else:
-        # We cannot scale this layer's hidden features, so the block will scale its output.
+        # We cannot replace proj_out, so the block will multiply the layer's output. We measure the
+        # hidden features if `features` gives them, and otherwise that output.
         measured = output if features is None else features(x)
         block.rescale = nn.Buffer(multiplier_of(measured))
 

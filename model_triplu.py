@@ -154,7 +154,7 @@ class GPTConfig:
     qk_norm: bool = False  # normalise queries and keys, which allows higher learning rates
     out_std: float = _STD  # the standard deviation of each proj_out's initial weights
     tie_weights: bool = False  # the head shares the embedding's matrix, as in nanoGPT
-    seed: int = 0  # used only by set_step, which passes it on to the layers
+    seed: int = 0  # for layers that make a random choice at each step; see GPT.set_step
     look_back: int = 0  # mix this many earlier tokens into the inputs of attention and the FFN
 
     def __post_init__(self) -> None:
@@ -282,8 +282,10 @@ class GPT(nn.Module):
         for _ in range(max_new_tokens):
             context = idx[:, -self.config.block_size :]
             logits = self(context)[:, -1].float()  # (B, vocab_size)
-            choices = min(top_k or logits.size(1), logits.size(1))
-            logits, ids = logits.topk(choices)  # the likeliest token comes first
+            k = logits.size(1)
+            if top_k:
+                k = min(top_k, k)
+            logits, ids = logits.topk(k)  # the likeliest token comes first
             # Make the top logit 0, so that dividing cannot give +inf. At temperature 0, all the
             # other logits become hugely negative, so the likeliest token is drawn.
             logits = logits - logits[:, :1]
@@ -443,7 +445,7 @@ FFNS: dict[str, Callable[..., nn.Module]] = {
 }
 
 
-# ---- Options and helpers that work with any layer ----
+# ---- Options that work with any layer ----
 
 
 class _LookBack(nn.Module):
@@ -484,6 +486,11 @@ def _rezero_gain(options: dict[str, Any] | None, n_embd: int) -> nn.Parameter | 
     return nn.Parameter(torch.zeros(())) if rezero else None
 
 
+# ==================================================================================================
+# You can stop reading here. What follows sets initial scales, and checks the arguments.
+# ==================================================================================================
+
+
 @torch.no_grad()
 def rescale_ffn(
     block: Any, n_embd: int, relative_size: float, features: Callable | None = None
@@ -494,8 +501,8 @@ def rescale_ffn(
     random input, and measure the size of its hidden features. The multiplier makes them as large as
     a GELU's output, times `relative_size`.
 
-    `features` is optional. It computes the hidden features of a layer whose parts have other names
-    than ours. train.py passes it.
+    `features` is an optional function from x to the hidden features. It is needed only if the
+    layer's matrices are not called proj_in and proj_out.
     """
     if relative_size is False:  # False turns the option off, and True counts as 1
         return
@@ -519,7 +526,8 @@ def rescale_ffn(
         # The usual case: replace proj_out with a version that first multiplies its input.
         block.ffn.proj_out = _Rescaled(block.ffn.proj_out, multiplier_of(proj_out_input))
     else:
-        # We cannot scale this layer's hidden features, so the block will scale its output.
+        # We cannot replace proj_out, so the block will multiply the layer's output. We measure the
+        # hidden features if `features` gives them, and otherwise that output.
         measured = output if features is None else features(x)
         block.rescale = nn.Buffer(multiplier_of(measured))
 
@@ -549,7 +557,7 @@ def _run_once(layer: Any, x: Tensor) -> tuple[Tensor | None, Tensor]:
 
 
 class _Rescaled(nn.Linear):
-    """A linear layer whose input is first multiplied by the fixed number `alpha`."""
+    """A linear layer whose input is first multiplied by `alpha`, on top of any α of the FFN's."""
 
     def __init__(self, linear: nn.Linear, alpha: Tensor) -> None:
         # device="meta" makes placeholder weights, which we then replace with those of `linear`.
@@ -591,9 +599,7 @@ def match_scale(layer: Any, host_ffn: nn.Module, n_embd: int, x: Tensor | None =
     return layer
 
 
-# ==================================================================================================
-# You can stop reading here. What follows checks the arguments, and builds each FFN from them.
-# ==================================================================================================
+# ---- Checking the arguments, and building each FFN from them ----
 
 
 _BLOCK_OPTIONS = "kind", "rezero", "rescale"  # any other option is passed on to the layer
