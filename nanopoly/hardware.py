@@ -150,6 +150,15 @@ def fresh_compiler() -> Iterator[None]:
         yield
 
 
+def keep_freed_memory() -> None:
+    """Stop Linux's allocator from returning memory after each step, only to ask for it again.
+
+    The allocator keeps up to twice the largest block that has been freed, counting only blocks
+    under 32 MB. So we make one such block and free it. Its pages are never touched.
+    """
+    torch.empty(30 * 2**20, dtype=torch.uint8)
+
+
 @contextmanager
 def repeatable(device: torch.device) -> Iterator[None]:
     """Without this, a compiled model's CPU threads add up an embedding's gradient in any order."""

@@ -56,6 +56,7 @@ def open_run(
     for line in describe_layers(model, optimizers, config):
         print(line)
     run.check_model(start.saved)
+    hardware.keep_freed_memory()
 
     with ExitStack() as stack:
         if machine.rank == 0:

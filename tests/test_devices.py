@@ -1,5 +1,6 @@
 """What a CPU can check of other devices and systems."""
 
+import platform
 import shutil
 import subprocess
 import sys
@@ -155,3 +156,34 @@ def test_the_gpu_check_sees_a_wrong_gradient_in_the_compiled_sweep(monkeypatch):
     )
     torch.compiler.reset()
     assert check_gpu.compare("cpu", "shapes triangle").endswith("FAILED")
+
+
+COUNT_PAGE_FAULTS = """
+import resource
+import sys
+
+import torch
+
+import train
+
+faults = []
+
+
+def get_batch(*args, real=train.get_batch):
+    activations = [torch.ones(2**19) for _ in range(16)]  # 32 MB, as in a larger model's step
+    del activations
+    faults.append(resource.getrusage(resource.RUSAGE_SELF).ru_minflt)
+    return real(*args)
+
+
+train.get_batch = get_batch
+train.main([*sys.argv[1:], "--max_iters=40", "--eval_interval=100"])
+print((faults[-1] - faults[-21]) / 20)
+"""
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="tests glibc's allocator")
+def test_a_step_reuses_the_memory_of_the_step_before(tiny, tmp_path):
+    output = python("-c", COUNT_PAGE_FAULTS, *tiny, f"--out_dir={tmp_path / 'run'}")
+    faults_per_step = float(output.split()[-1])
+    assert faults_per_step < 100  # it is usually 400 to 1,300 without keep_freed_memory
