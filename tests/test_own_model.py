@@ -22,7 +22,7 @@ from nanopoly.models import BUILT_IN, model_file
 KINDS = [(model, kind) for model in BUILT_IN for kind in model_file(model).FFNS]
 END_OF_GPT = "        if config.tie_weights:\n"
 END_OF_ATTENTION = "        self.multiplications = 2 * config.block_size * config.n_embd\n"
-END_OF_TRIPLU = "        self.multiplications = 2 * hidden  #"
+END_OF_TRIPLU = "        # For study.py's report: how many multiplications"
 LAYER_NORM = "nn.LayerNorm(config.n_embd, bias=False)"
 OWN_NORM = """
 class Norm(nn.Module):
