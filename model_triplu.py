@@ -557,7 +557,7 @@ def _run_once(layer: Any, x: Tensor) -> tuple[Tensor | None, Tensor]:
 
 
 class _Rescaled(nn.Linear):
-    """A linear layer whose input is first multiplied by `alpha`, on top of any α of the FFN's."""
+    """A linear layer that first multiplies its input by `alpha`, which is not TriPLU's α."""
 
     def __init__(self, linear: nn.Linear, alpha: Tensor) -> None:
         # device="meta" makes placeholder weights, which we then replace with those of `linear`.

@@ -151,10 +151,10 @@ def fresh_compiler() -> Iterator[None]:
 
 
 def keep_freed_memory() -> None:
-    """Stop Linux's allocator from returning memory after each step, only to ask for it again.
+    """Let each step reuse the memory of the step before, which saves page faults.
 
-    The allocator keeps up to twice the largest block that has been freed, counting only blocks
-    under 32 MB. So we make one such block and free it. Its pages are never touched.
+    glibc's malloc returns free memory to the system once it exceeds a threshold. Freeing a block
+    of under 32 MB raises that threshold to twice the block's size. So we make one and free it.
     """
     torch.empty(30 * 2**20, dtype=torch.uint8)
 

@@ -66,7 +66,8 @@ def _reuse() -> None:
     """The README's picture: a weight lies on one line of a matrix, and on three of a triangle."""
     left, right = _panels(["A matrix uses each weight once", "A triangle uses it three times"], 2.6)
     row, column = torch.cartesian_prod(torch.arange(7), torch.arange(7)).T
-    left.scatter(column, row, s=85, c=[_COLOURS[0] if r == 2 else _GREY for r in row])
+    colours = [_COLOURS[0] if r == 2 else _GREY for r in row]
+    left.scatter(column, row, s=85, c=colours)
     left.margins(0.07)
     _draw_triangle(right, 9, "open")
     _save("reuse")
