@@ -531,4 +531,4 @@ def _rank(nonzeros: Iterable[tuple[int, int, int]]) -> int:
 
 if __name__ == "__main__":
     # The command line is loaded only here, so a copy of this file can be imported on its own.
-    runpy.run_module("nanopoly.lab.math_cli", run_name="__main__")
+    runpy.run_module("nanopoly.lab.math.command_line", run_name="__main__")

@@ -16,20 +16,20 @@ from typing import Any
 
 import numpy as np
 
-from nanopoly.bpe import train_bpe
 from nanopoly.configurator import Config
-from nanopoly.data_cache import DataCache, choose_tokenizer
-from nanopoly.dataset import Dataset, id_type, open_folder, read_tokens, sha256, write_meta
+from nanopoly.data.bpe import train_bpe
+from nanopoly.data.data_cache import DataCache, choose_tokenizer
+from nanopoly.data.dataset import Dataset, id_type, open_folder, read_tokens, sha256, write_meta
+from nanopoly.data.gpt2 import load_gpt2
+from nanopoly.data.overlap import overlap
+from nanopoly.data.pmi import count_pmi
+from nanopoly.data.reader import Reader, require_rows
+from nanopoly.data.recipes import RECIPES, recipe_splits
+from nanopoly.data.split import hold_out_a_tenth
+from nanopoly.data.staging import load_text, save_text, staging
+from nanopoly.data.texts import Splits
+from nanopoly.data.tokenizer import Tokenizer
 from nanopoly.errors import run_command
-from nanopoly.gpt2 import load_gpt2
-from nanopoly.overlap import overlap
-from nanopoly.pmi import count_pmi
-from nanopoly.reader import Reader, require_rows
-from nanopoly.recipes import RECIPES, recipe_splits
-from nanopoly.split import hold_out_a_tenth
-from nanopoly.staging import load_text, save_text, staging
-from nanopoly.texts import Splits
-from nanopoly.tokenizer import Tokenizer
 
 _SPLIT_NAMES = ["train", "val", "heldout"]
 _MOST_BPE_TOKENS = 2**18

@@ -4,7 +4,7 @@
     python probe.py eigen --out_dir=out/bilinear --token=h --plot=eigen.png
     python probe.py pmi --out_dir out/triplu_char/swiglu-seed1 out/triplu_char/triplu-seed1
 
-Several folders give a column each. The experiments are in nanopoly/lab/probe_*.py.
+Several folders give a column each. The experiments are in nanopoly/lab/probes/.
 """
 
 import argparse
@@ -18,29 +18,22 @@ from tqdm import tqdm
 
 from nanopoly import prepare
 from nanopoly.checkpoint import config_of, load_checkpoint, load_model
+from nanopoly.data.tokenizer import Tokenizer
 from nanopoly.errors import is_refusal, run_command
 from nanopoly.files import load_json, save_json
 from nanopoly.hardware import choose_device
-from nanopoly.lab import (
-    probe_ablate,
-    probe_eigen,
-    probe_precision,
-    probe_states,
-    probe_text,
-    probe_trim,
-)
-from nanopoly.lab.probes import Subject
+from nanopoly.lab.probes import ablate, eigen, precision, states, text, trim
+from nanopoly.lab.probes.subject import Subject
 from nanopoly.lab.tables import format_table
 from nanopoly.scoring import capped
-from nanopoly.tokenizer import Tokenizer
 
 PROBES = {
-    **probe_text.PROBES,
-    **probe_precision.PROBES,
-    **probe_ablate.PROBES,
-    **probe_trim.PROBES,
-    **probe_states.PROBES,
-    **probe_eigen.PROBES,
+    **text.PROBES,
+    **precision.PROBES,
+    **ablate.PROBES,
+    **trim.PROBES,
+    **states.PROBES,
+    **eigen.PROBES,
 }
 
 
@@ -92,7 +85,7 @@ def _check_for_eigen(options: argparse.Namespace) -> None:
     if options.directions < 1:
         raise ValueError("--directions must be at least 1")
     if options.eval_tokens is None:
-        options.eval_tokens = probe_eigen.EVAL_TOKENS
+        options.eval_tokens = eigen.EVAL_TOKENS
     if options.plot is not None:
         path = Path(options.plot).expanduser()
         if path.suffix != ".png" or not path.parent.is_dir():
@@ -112,7 +105,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     add("--out_dir", nargs="+", action="extend", required=True, help="run folders or .pt files")
     add("--dataset", help="where the run's data is, if it has moved")
     add("--split", choices=["val", "heldout"], default="val")
-    default_tokens = f"as the run did; for eigen, {probe_eigen.EVAL_TOKENS}"
+    default_tokens = f"as the run did; for eigen, {eigen.EVAL_TOKENS}"
     add(
         "--eval_tokens",
         type=int,
@@ -155,7 +148,7 @@ def _column(folder: str, subject: Subject, options: argparse.Namespace) -> dict[
     torch.manual_seed(options.seed % 2**64)  # so that a column does not depend on its neighbours
     rows = PROBES[options.probe](subject, options)
     column = dict(tqdm(rows, folder, unit=" rows", leave=False, disable=None))
-    if options.probe in probe_text.PROBES:  # these measure no rise, so they need no baseline
+    if options.probe in text.PROBES:  # these measure no rise, so they need no baseline
         return column
     return {"loss as trained": f"{subject.baseline:.4f}"} | column
 

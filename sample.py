@@ -19,12 +19,12 @@ from torch import Tensor
 from nanopoly import prompts
 from nanopoly.build import Model
 from nanopoly.checkpoint import load_checkpoint, load_model
+from nanopoly.data.texts import read_text
+from nanopoly.data.tokenizer import Tokenizer
 from nanopoly.errors import run_command
 from nanopoly.hardware import choose_device
 from nanopoly.integer import IntegerGPT
 from nanopoly.scoring import evaluating
-from nanopoly.texts import read_text
-from nanopoly.tokenizer import Tokenizer
 
 _ESCAPES = {r"\n": "\n", r"\t": "\t", "\\\\": "\\"}  # a shell passes these on as they are typed
 

@@ -35,11 +35,11 @@ from nanopoly import files, prepare
 from nanopoly.configurator import STUDY_KEYS, Config, load_config, read_config_file
 from nanopoly.errors import run_command
 from nanopoly.flags import parse_flags
-from nanopoly.lab import league
-from nanopoly.lab.jobs import Job, Runner, print_commands, require_no_crash, still_to_do
-from nanopoly.lab.plan import Plan, Rules, RunJobs
-from nanopoly.lab.plots import plot_study
-from nanopoly.lab.report import format_study
+from nanopoly.lab.study import league
+from nanopoly.lab.study.jobs import Job, Runner, print_commands, require_no_crash, still_to_do
+from nanopoly.lab.study.plan import Plan, Rules, RunJobs
+from nanopoly.lab.study.plots import plot_study
+from nanopoly.lab.study.report import format_study
 from nanopoly.values import convert
 
 

@@ -12,11 +12,11 @@ import torch
 from nanopoly import formats, guests, sources
 from nanopoly.build import Model, build_model
 from nanopoly.configurator import Config
+from nanopoly.data.tokenizer import Tokenizer
 from nanopoly.errors import warn
 from nanopoly.few_bits import few_bit_weights, unpack
 from nanopoly.files import write_atomically
 from nanopoly.models import model_file
-from nanopoly.tokenizer import Tokenizer
 
 # A model file alone rounds nothing, so it would load a few-bit run as a different model. With this
 # key among the weights, load_state_dict refuses, and its message shows the key.

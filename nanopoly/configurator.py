@@ -31,6 +31,8 @@ class Config:
     data_dir: str = "data"  # where datasets are prepared
     text_field: str | list[str] = "text"  # the field or column that holds a row's text, or several
     line_documents: bool = False  # each line is a document, as in a list of names
+    separator: str = ""  # the text that divides documents, such as \n\n for blank lines
+    all_text: bool = False  # every file of a folder is text to train on, whatever its name
     tokenizer: Literal["auto", "char", "bpe", "gpt2"] = "auto"  # auto: the dataset's own, or char
     tokenizer_from: str = ""  # a run whose tokenizer to use, or a folder with GPT-2's vocab.json
 
@@ -302,8 +304,8 @@ def _warn_of_idle_keys(config: Config) -> None:
         ("beta1", config.schedule == "one_cycle", schedule),
         ("decay_all", not config.weight_decay, "weight_decay=0"),
         ("wandb_project wandb_run_name", not config.wandb_log, "wandb_log=False"),
-        ("encoding text_field line_documents", not is_text, dataset),
-        ("line_documents", has_rows, dataset),
+        ("encoding text_field line_documents separator all_text", not is_text, dataset),
+        ("line_documents separator", has_rows, dataset),
         ("tokenizer", fine_tuning, "a run as init_from"),
         ("tokenizer_from", fine_tuning and not is_tokens, "a run as init_from"),
     ]:

@@ -12,7 +12,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from nanopoly.tokenizer import Tokenizer
+from nanopoly.data.tokenizer import Tokenizer
 
 _LONGEST_CUT = 32  # a prompt's last token may start this many characters, or tokens, before its end
 

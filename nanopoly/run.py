@@ -30,7 +30,7 @@ from nanopoly import guests, hardware, processes, reporting, sources
 from nanopoly.build import Model, build_model
 from nanopoly.causality import check_before_training, refuse_reading_ahead
 from nanopoly.checkpoint import load_checkpoint, load_weights, save_checkpoint
-from nanopoly.dataset import Dataset, read_with
+from nanopoly.data.dataset import Dataset, read_with
 from nanopoly.few_bits import with_few_bits
 from nanopoly.files import locked, save_json, set_aside, write_atomically
 from nanopoly.hardware import Machine

@@ -10,8 +10,8 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+from nanopoly.data.tokenizer import Tokenizer
 from nanopoly.processes import rank_and_world
-from nanopoly.tokenizer import Tokenizer
 
 _BATCH_TOKENS = 2048
 _BATCH_LOGITS = 2**22  # with a large vocabulary, the logits are what fills the memory

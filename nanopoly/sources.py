@@ -21,7 +21,7 @@ from nanopoly.errors import is_library, is_ours
 _PACKAGE = Path(__file__).resolve().parent
 # These files of ours cannot change a run's weights unnoticed, so they are left out. The data has
 # a fingerprint of its own, and the settings are hashed as values.
-_DATA = "dataset", "tokenizer", "texts"
+_DATA = "data/__init__", "data/dataset", "data/tokenizer", "data/texts"
 _SETTINGS_AND_MESSAGES = "configurator", "flags", "values", "errors", "reporting"
 _BOOKKEEPING = "__init__", "files", "sources", "causality"
 _LEFT_OUT = {_PACKAGE / f"{name}.py" for name in (*_DATA, *_SETTINGS_AND_MESSAGES, *_BOOKKEEPING)}

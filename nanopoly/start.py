@@ -9,14 +9,15 @@ from nanopoly import TOP, guests, hardware, sources
 from nanopoly.build import Model
 from nanopoly.checkpoint import config_of, load_checkpoint
 from nanopoly.configurator import Config
-from nanopoly.dataset import Dataset, short_hash
+from nanopoly.data.dataset import Dataset, short_hash
+from nanopoly.data.tokenizer import Tokenizer
 from nanopoly.errors import warn
 from nanopoly.files import load_json
-from nanopoly.tokenizer import Tokenizer
 
 # These keys change no outcome, or change it only through the data or weights, which are hashed.
 _NOT_IN_IDENTITY = {
-    *("dataset", "encoding", "text_field", "line_documents", "tokenizer", "tokenizer_from"),
+    *("dataset", "encoding", "text_field", "line_documents", "separator", "all_text"),
+    *("tokenizer", "tokenizer_from"),
     *("data_dir", "out_dir", "init_from", "ffn_file"),
     *("plot", "log_interval", "wandb_log", "wandb_project", "wandb_run_name"),
 }
@@ -31,7 +32,7 @@ class Start:
     saved: dict[str, Any] | None = None  # the checkpoint to resume or to fine-tune
     tokenizer: Tokenizer | None = None  # of that checkpoint, if the data must be put in its tokens
     origin: str = ""  # a hash of the weights that fine-tuning began with
-    earlier_data: dict[str, str] | None = None  # the folder and fingerprint of a run that resumes
+    earlier_data: dict[str, str] | None = None  # the folder and fingerprint of that one's data
 
     def code(self) -> dict[str, str]:
         return code_of(self.config, self.script)
@@ -87,6 +88,7 @@ def _load_to_fine_tune(start: Start) -> None:
         raise ValueError("fine-tuning needs the precise weights of best.pt, not packed ones")
     sums = [weight.double().sum().item() for weight in saved["model"].values()]
     start.origin = short_hash(str(sums))
+    start.earlier_data = saved["data"]
     start.saved = saved
 
 

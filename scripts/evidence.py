@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from nanopoly.files import load_json
-from nanopoly.lab.report import Run, best_arms, loss_key
+from nanopoly.lab.study.report import Run, best_arms, loss_key
 from paired import mean_and_margin
 
 # From weakest to strongest. A claim with several parts gets the verdict of its weakest.

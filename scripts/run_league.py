@@ -22,7 +22,7 @@ from nanopoly.configurator import load_config
 from nanopoly.errors import run_command
 from nanopoly.files import load_json, save_json
 from nanopoly.flags import parse_flags
-from nanopoly.lab.report import best_arms, best_value
+from nanopoly.lab.study.report import best_arms, best_value
 
 _RESULTS = TOP / "results"
 _RULES = "config/league.py"

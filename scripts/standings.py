@@ -7,8 +7,8 @@ from statistics import mean
 from matplotlib.figure import Figure
 
 from nanopoly.files import load_json
-from nanopoly.lab.plots import COLOURS, tidy
-from nanopoly.lab.report import Arm, best_arms, verdict
+from nanopoly.lab.study.plots import COLOURS, tidy
+from nanopoly.lab.study.report import Arm, best_arms, verdict
 from nanopoly.lab.tables import format_table
 from paired import mean_and_margin
 from scripts.evidence import RESULTS, counting

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from nanopoly.errors import run_command
 from nanopoly.files import load_json
 from nanopoly.lab import answer
-from nanopoly.lab.plots import plot_study
+from nanopoly.lab.study.plots import plot_study
 from scripts.claims import Claim, in_words, load_claims
 from scripts.evidence import HOLDS, NOT_RUN, RESULTS, VERDICTS, NotRun, Study
 from scripts.standings import League

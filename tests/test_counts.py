@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from nanopoly import probe, train
 from nanopoly.files import load_json
-from nanopoly.lab import counts
+from nanopoly.lab.probes import counts
 
 TOKENS = st.lists(st.integers(0, 2), min_size=6, max_size=40)  # the token 3 is never trained on
 

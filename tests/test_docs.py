@@ -9,7 +9,7 @@ import pytest
 from commands import ROOT, run
 
 from nanopoly import train
-from nanopoly.lab import plan
+from nanopoly.lab.study import plan
 
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), ROOT / "results/README.md"]
 
@@ -55,7 +55,9 @@ def test_a_command_takes_the_words_that_the_manual_shows(name, words, tmp_path, 
     examples = re.findall(r"(?s)```python\n(.*?)```", GUEST_PAGE.read_text(encoding="utf-8"))
     Path("mine.py").write_text(examples[0], encoding="utf-8")
     Path("activations.py").write_text(examples[-1], encoding="utf-8")
-    script = importlib.import_module(f"nanopoly.{name}".replace("math_shapes", "lab.math_cli"))
+    script = importlib.import_module(
+        f"nanopoly.{name}".replace("math_shapes", "lab.math.command_line")
+    )
     if name in ("train", "study"):
         monkeypatch.setattr(train if name == "train" else plan, "starting_point", accept)
     else:

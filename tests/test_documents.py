@@ -10,10 +10,11 @@ import pytest
 from commands import TINY, load_dataset, refusal, run
 from nanopoly.prepare import dataset_for
 
-from nanopoly import prepare, texts, train
+from nanopoly import prepare, train
 from nanopoly.checkpoint import load_checkpoint
 from nanopoly.configurator import Config
-from nanopoly.tokenizer import END_OF_TEXT
+from nanopoly.data import texts
+from nanopoly.data.tokenizer import END_OF_TEXT
 
 STORIES = [f"  Story {n}:\n\nthe café <|endoftext|> {'ends ' * (n % 7)}\n" for n in range(40)]
 
@@ -229,7 +230,7 @@ def test_several_fields_are_joined_by_a_line_end(opened, tmp_path, name, content
     ],
 )
 def test_a_bad_file_of_rows_is_refused(opened, name, content, cause, monkeypatch):
-    monkeypatch.setattr("nanopoly.json_rows._MOST_AT_ONCE", 99)
+    monkeypatch.setattr("nanopoly.data.json_rows._MOST_AT_ONCE", 99)
     with pytest.raises(ValueError, match=cause):
         opened(name, content)
 

@@ -10,8 +10,8 @@ from torch import nn
 from nanopoly import model_pyramid, model_shapes, model_triplu, probe, train
 from nanopoly.checkpoint import load_checkpoint, load_model
 from nanopoly.files import load_json
-from nanopoly.lab import probe_eigen
-from nanopoly.lab.polynomial import directions_of, has_degree_two, tensor_of, with_constant
+from nanopoly.lab.probes import eigen as probe_eigen
+from nanopoly.lab.probes.polynomial import directions_of, has_degree_two, tensor_of, with_constant
 from nanopoly.scoring import score
 
 DEGREE_TWO = {"bilinear", "triangle", "cube", "hexconv", "matrix", "staircase", "local", "queens"}
@@ -240,5 +240,5 @@ def test_a_mistake_is_named(bilinear, words, cause):
 
 def test_a_layer_too_wide_for_memory_is_refused_before_the_work(bilinear, monkeypatch):
     monkeypatch.setattr(probe_eigen, "_WIDEST", 15)
-    monkeypatch.delattr("nanopoly.lab.polynomial.tensor_of")
+    monkeypatch.delattr("nanopoly.lab.probes.polynomial.tensor_of")
     assert "16 wide" in refusal(probe, "eigen", "--token=e", f"--out_dir={bilinear}")

@@ -15,7 +15,7 @@ from torch.nn import functional as F
 from nanopoly import prepare, study
 from nanopoly.configurator import read_config_file
 from nanopoly.files import load_json, save_json
-from nanopoly.lab import league
+from nanopoly.lab.study import league
 
 RULES = """
 n_layer, n_embd, block_size, batch_size, max_iters = 1, 24, 16, 8, 12

@@ -11,8 +11,8 @@ from nanopoly import guests
 from nanopoly.checkpoint import config_of, load_checkpoint, load_model
 from nanopoly.configurator import Config
 from nanopoly.files import load_json
-from nanopoly.lab import league
-from nanopoly.lab.report import format_study
+from nanopoly.lab.study import league
+from nanopoly.lab.study.report import format_study
 from nanopoly.models import model_file
 from nanopoly.scoring import score
 

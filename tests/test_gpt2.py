@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 from nanopoly.prepare import dataset_for
 
 from nanopoly import prepare
-from nanopoly.bpe import train_bpe
 from nanopoly.configurator import Config
-from nanopoly.gpt2 import load_gpt2
-from nanopoly.tokenizer import Tokenizer
+from nanopoly.data.bpe import train_bpe
+from nanopoly.data.gpt2 import load_gpt2
+from nanopoly.data.tokenizer import Tokenizer
 
 pytestmark = pytest.mark.slow
 BITS = [*"a Z9.<\n\t\xa0\x1cé日🙂", "  ", "\n\n", "'s", "'LL", " the", "पानी", "<|endoftext|>"]
@@ -87,7 +87,7 @@ def test_prepare_through_tiktoken_or_from_the_folder(folder, ours, theirs, text_
 
 
 def test_a_stalled_download_of_the_vocabulary_ends(monkeypatch):
-    monkeypatch.setattr("nanopoly.gpt2._TIMEOUT", 0.05)
+    monkeypatch.setattr("nanopoly.data.gpt2._TIMEOUT", 0.05)
     monkeypatch.setattr(tiktoken, "get_encoding", lambda name: threading.Event().wait(2))
     with pytest.raises(OSError, match="Timeout.*--tokenizer_from"):
         load_gpt2()

@@ -12,7 +12,7 @@ from commands import ROOT, start
 from nbclient import NotebookClient
 
 from nanopoly.files import load_json
-from nanopoly.lab.report import best_arms
+from nanopoly.lab.study.report import best_arms
 
 SOURCE, STORED = ROOT / "docs/lesson.md", ROOT / "docs/lesson.ipynb"
 both_lessons = pytest.mark.parametrize("name", ["lesson", "lesson2"])

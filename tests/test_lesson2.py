@@ -12,7 +12,7 @@ from commands import ROOT
 from test_lesson import pictures, printed, run_in_a_checkout, tagged
 
 from nanopoly import math_hex, model_pyramid
-from nanopoly.lab import polynomial
+from nanopoly.lab.probes import polynomial
 
 SOURCE = ROOT / "docs/lesson2.md"
 STORED = nbformat.read(ROOT / "docs/lesson2.ipynb", 4)

@@ -12,7 +12,8 @@ from commands import refusal
 from matplotlib.figure import Figure
 
 import math_shapes
-from nanopoly.lab import math_cli, math_tables
+from nanopoly.lab.math import command_line as math_cli
+from nanopoly.lab.math import tables as math_tables
 
 
 @pytest.fixture

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import math_shapes as shapes
-from nanopoly.lab import math_fit
 from nanopoly.lab import math_search as searches
+from nanopoly.lab.math import fit as math_fit
 
 
 def squared_error(factors):

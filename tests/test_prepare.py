@@ -22,16 +22,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 from nanopoly.prepare import dataset_for
 
-from nanopoly import downloads, prepare, recipes
-from nanopoly.bpe import train_bpe
+from nanopoly import prepare
 from nanopoly.checkpoint import load_checkpoint, load_model
 from nanopoly.configurator import Config
-from nanopoly.downloads import Download
+from nanopoly.data import downloads, recipes
+from nanopoly.data.bpe import train_bpe
+from nanopoly.data.downloads import Download
+from nanopoly.data.pmi import count_pmi
+from nanopoly.data.recipes import RECIPES
+from nanopoly.data.texts import byte_prefix
+from nanopoly.data.tokenizer import Tokenizer
 from nanopoly.errors import warn
-from nanopoly.pmi import count_pmi
-from nanopoly.recipes import RECIPES
-from nanopoly.texts import byte_prefix
-from nanopoly.tokenizer import Tokenizer
 
 
 def prepared(folder, content, *flags):
@@ -206,7 +207,7 @@ def test_more_than_65535_ids_take_a_wider_type(tmp_path):
 @pytest.mark.parametrize("flags", [(), ("--tokenizer", "bpe", "--vocab_size", 280)])
 def test_many_chunks_equal_one(text, tmp_path, monkeypatch, flags):
     whole = prepared(tmp_path / "whole", text, *flags)
-    monkeypatch.setattr("nanopoly.texts.CHUNK", 89)
+    monkeypatch.setattr("nanopoly.data.texts.CHUNK", 89)
     chunked = prepared(tmp_path / "chunked", text.replace("\n", "\r\n"), *flags)
     assert chunked.fingerprint == whole.fingerprint
     assert np.array_equal(chunked.pmi().pmi, whole.pmi().pmi)
@@ -360,7 +361,9 @@ def test_prepare_reuses_a_runs_tokenizer_and_appends_to_it(trained, text, tmp_pa
 @pytest.mark.parametrize("dataset", ["recipe", "text", "lines", "format1", "format2"])
 def test_any_dataset_comes_in_any_tokens(dataset, source, bpe, text_file, tmp_path, monkeypatch):
     monkeypatch.setitem(RECIPES, "recipe", recipes.Recipe(lambda: {"train": ["1+1=2\n" * 9]}))
-    monkeypatch.setattr("nanopoly.dataset._BLOCK", 6)  # so that ids are read back in mid-character
+    monkeypatch.setattr(
+        "nanopoly.data.dataset._BLOCK", 6
+    )  # so that ids are read back in mid-character
     (tmp_path / "my.txt").write_text("Zoë\nthe cat\n" * 9, encoding="utf-8")
     places = dict(format1=ROOT / "tests/format1/data", format2=ROOT / "tests/format2/data")
     name = "recipe" if dataset == "recipe" else places.get(dataset, tmp_path / "my.txt")

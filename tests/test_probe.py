@@ -240,7 +240,7 @@ def test_larger_numbers_are_asked_and_marked(train_one, tmp_path, probed, monkey
     (tmp_path / "sums.txt").write_text("".join(lines))
     folder = train_one(f"--dataset={tmp_path / 'sums.txt'}", "--max_iters=1")
     _, tokenizer = load_model(load_checkpoint(folder))
-    monkeypatch.setattr("nanopoly.lab.probe_text._greedy", adder)
+    monkeypatch.setattr("nanopoly.lab.probes.text._greedy", adder)
     rows = probed("arithmetic", folder)
     assert (rows["2-digit addition"][0], rows["2-digit multiplication"][0]) == (100, 0)
 

@@ -13,7 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import model_shapes
 from model_pyramid import FFNS, GPT, GPTConfig
 from nanopoly import configurator
-from nanopoly.lab.plan import multiplications_per_token
+from nanopoly.lab.study.plan import multiplications_per_token
 from nanopoly.roles import Role
 
 TWO_OF_THREE = [(1.5, 1.5, 0), (0, 1.5, 1.5), (1.5, 0, 1.5)]

@@ -3,7 +3,7 @@ from commands import ROOT
 
 from nanopoly.configurator import load_config, read_config_file
 from nanopoly.files import load_json
-from nanopoly.lab.report import best_arms, best_value
+from nanopoly.lab.study.report import best_arms, best_value
 
 
 @pytest.mark.parametrize("layer, arm", [("triplu", "dash"), ("swiglu", "dash_swiglu")])

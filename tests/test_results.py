@@ -8,7 +8,7 @@ from commands import ROOT
 
 from nanopoly.configurator import read_config_file
 from nanopoly.files import save_json
-from nanopoly.lab.report import best_arms, format_study
+from nanopoly.lab.study.report import best_arms, format_study
 from paired import mean_and_margin
 from scripts.claims import Claim, load_claims
 from scripts.evidence import (

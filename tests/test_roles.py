@@ -13,7 +13,7 @@ from nanopoly.build import aux_loss, build_model
 from nanopoly.causality import check_before_training
 from nanopoly.checkpoint import load_checkpoint, load_model
 from nanopoly.configurator import Config
-from nanopoly.lab.plan import multiplications_per_token
+from nanopoly.lab.study.plan import multiplications_per_token
 from nanopoly.scoring import score, token_losses
 
 FILE = guest_layers.__file__

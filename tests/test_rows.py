@@ -13,8 +13,8 @@ import pytest
 from commands import refusal
 
 from nanopoly import prepare
-from nanopoly.reader import Reader
-from nanopoly.tokenizer import END_OF_TEXT
+from nanopoly.data.reader import Reader
+from nanopoly.data.tokenizer import END_OF_TEXT
 
 
 def documents(path, **flags):

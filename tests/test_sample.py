@@ -10,7 +10,7 @@ from nanopoly.sample import generate_text
 
 from nanopoly import prepare, prompts, sample, train
 from nanopoly.checkpoint import load_checkpoint, load_model
-from nanopoly.tokenizer import END_OF_TEXT, Tokenizer
+from nanopoly.data.tokenizer import END_OF_TEXT, Tokenizer
 
 
 @pytest.fixture

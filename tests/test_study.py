@@ -20,9 +20,9 @@ from nanopoly import prepare, study, train
 from nanopoly.build import build_model
 from nanopoly.configurator import load_config
 from nanopoly.files import load_json, save_json
-from nanopoly.lab.plan import multiplications_per_token
-from nanopoly.lab.plots import plot_study
-from nanopoly.lab.report import best_arms, format_study, verdict
+from nanopoly.lab.study.plan import multiplications_per_token
+from nanopoly.lab.study.plots import plot_study
+from nanopoly.lab.study.report import best_arms, format_study, verdict
 from nanopoly.lab.tables import format_table
 from paired import grouped_mean_and_margin, mean_and_margin
 

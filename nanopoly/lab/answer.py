@@ -7,8 +7,8 @@ from matplotlib.figure import Figure
 
 from nanopoly import TOP, paired
 from nanopoly.files import load_json
-from nanopoly.lab.plots import COLOURS, tidy
-from nanopoly.lab.report import Arm, best_arms
+from nanopoly.lab.study.plots import COLOURS, tidy
+from nanopoly.lab.study.report import Arm, best_arms
 
 
 @dataclass

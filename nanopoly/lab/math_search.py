@@ -15,8 +15,8 @@ from collections.abc import Callable
 import numpy as np
 
 from nanopoly import math_shapes as shapes
-from nanopoly.lab import math_sat
-from nanopoly.lab.math_fit import EXACT, Fit, Problem, descend
+from nanopoly.lab.math import sat
+from nanopoly.lab.math.fit import EXACT, Fit, Problem, descend
 
 # For k = 7 the Jacobian would have 16,384 × 3,528 entries, and every step would take seconds.
 MAX_SEARCH_RING = 5
@@ -147,4 +147,4 @@ def sat_search(
     """
     check_search(k, rank)
     deadline = time.monotonic() + seconds
-    return math_sat.solve(k, rank, deadline, seed)
+    return sat.solve(k, rank, deadline, seed)

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 import regex
 import sentencepiece
 
-from nanopoly.tokenizer import END_OF_TEXT, PIECES, Tokenizer, whole_pieces
+from nanopoly.data.tokenizer import END_OF_TEXT, PIECES, Tokenizer, whole_pieces
 
 _FIRST_LETTER = 0x4E00  # SentencePiece reads letters, so we write byte b as the letter 4E00 + b
 _N_SPECIAL = 3  # SentencePiece begins its vocabulary with tokens of its own, which we leave out

@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 import tiktoken
 
-from nanopoly.dataset import Dataset, read_tokens, sha256, short_hash
-from nanopoly.tokenizer import END_OF_TEXT, Tokenizer
+from nanopoly.data.dataset import Dataset, read_tokens, sha256, short_hash
+from nanopoly.data.tokenizer import END_OF_TEXT, Tokenizer
 
 # GPT-2's own pattern, except that it takes spaces 256 at a time. That finds the same pieces, but
 # a million spaces do not overflow tiktoken's matcher.

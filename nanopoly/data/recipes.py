@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from pydoc_data.topics import topics
 
-from nanopoly.downloads import Download
-from nanopoly.texts import Splits, byte_prefix, read_text
+from nanopoly.data.downloads import Download
+from nanopoly.data.texts import Splits, byte_prefix, read_text
 
 _STORIES = (
     "https://huggingface.co/datasets/roneneldan/TinyStories/resolve/"

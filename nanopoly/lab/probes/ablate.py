@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from nanopoly.lab.probes import Rows, Subject, listed, zeroing
+from nanopoly.lab.probes.subject import Rows, Subject, listed, zeroing
 
 
 def _ablate(subject: Subject, options: Namespace) -> Rows:

@@ -11,8 +11,8 @@ import torch
 
 from nanopoly import paired
 from nanopoly.build import Model
-from nanopoly.lab import counts
-from nanopoly.lab.probes import Rows, Subject
+from nanopoly.lab.probes import counts
+from nanopoly.lab.probes.subject import Rows, Subject
 from nanopoly.lab.tables import plus_minus
 from nanopoly.scoring import score, token_losses
 

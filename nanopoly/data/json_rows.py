@@ -14,7 +14,7 @@ from operator import itemgetter
 from pathlib import Path
 from typing import Any, TextIO
 
-from nanopoly.texts import NoText, open_text
+from nanopoly.data.texts import NoText, open_text
 
 _MOST_AT_ONCE = 100_000_000  # characters of one JSON value, which cannot be read in parts
 _HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")

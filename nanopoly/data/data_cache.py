@@ -7,13 +7,13 @@ from pathlib import Path
 from filelock import FileLock
 
 from nanopoly.configurator import Config
-from nanopoly.dataset import Dataset, is_prepared, open_folder, sha256, short_hash
-from nanopoly.folders import walk
-from nanopoly.gpt2 import load_gpt2, open_nanogpt
-from nanopoly.reader import Reader, require_rows
-from nanopoly.recipes import RECIPES, recipe_splits
-from nanopoly.texts import Splits
-from nanopoly.tokenizer import END_OF_TEXT, Tokenizer
+from nanopoly.data.dataset import Dataset, is_prepared, open_folder, sha256, short_hash
+from nanopoly.data.folders import walk
+from nanopoly.data.gpt2 import load_gpt2, open_nanogpt
+from nanopoly.data.reader import Reader, require_rows
+from nanopoly.data.recipes import RECIPES, recipe_splits
+from nanopoly.data.texts import Splits
+from nanopoly.data.tokenizer import END_OF_TEXT, Tokenizer
 
 # Raise this when the same files would be read or split differently, so that new runs prepare them
 # again. Runs that resume keep the dataset that they had.

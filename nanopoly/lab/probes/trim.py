@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nanopoly.lab.probes import DRAWS, Rows, Subject, groups_of_weights, zeroing
+from nanopoly.lab.probes.subject import DRAWS, Rows, Subject, groups_of_weights, zeroing
 from nanopoly.models import model_file
 
 _ByLayer = dict[Any, Tensor]  # for each FFN, a value for each of its proj_out's inputs

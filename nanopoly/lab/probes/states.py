@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from nanopoly.checkpoint import load_model
-from nanopoly.lab.probes import Rows, Subject, listed
+from nanopoly.lab.probes.subject import Rows, Subject, listed
 
 _SHIFTS = [[1, 0], [0, 1], [1, 1], [2, 2], [3, 1]]
 

@@ -17,11 +17,11 @@ from matplotlib.figure import Figure
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from nanopoly.lab import polynomial
-from nanopoly.lab.plots import COLOURS, tidy
-from nanopoly.lab.probes import Rows, Subject
+from nanopoly.data.tokenizer import Tokenizer
+from nanopoly.lab.probes import polynomial
+from nanopoly.lab.probes.subject import Rows, Subject
+from nanopoly.lab.study.plots import COLOURS, tidy
 from nanopoly.scoring import capped, score
-from nanopoly.tokenizer import Tokenizer
 
 EVAL_TOKENS = 5_000  # by default the losses cover little text, as each takes a pass of its own
 _SEARCHED = 30_000  # the search for a direction's places takes one pass, so it covers at least this

@@ -13,7 +13,7 @@ from matplotlib.ticker import MaxNLocator
 
 from nanopoly import paired
 from nanopoly.files import write_atomically
-from nanopoly.lab.report import UNITS, Arm, Run, best_arms, loss_key, verdict
+from nanopoly.lab.study.report import UNITS, Arm, Run, best_arms, loss_key, verdict
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart. Past these, the dashes change.
 COLOURS = ["#222222", "#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9"]

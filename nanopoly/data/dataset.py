@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from nanopoly.data.pmi import PMITable, count_pmi
+from nanopoly.data.tokenizer import Tokenizer
 from nanopoly.errors import warn
-from nanopoly.pmi import PMITable, count_pmi
-from nanopoly.tokenizer import Tokenizer
 
 FORMAT = 2
 _BLOCK = 8 << 20  # bytes

@@ -8,12 +8,12 @@ from typing import Any
 from nanopoly import TOP
 from nanopoly.build import build_model
 from nanopoly.configurator import Config, load_config
-from nanopoly.dataset import short_hash
+from nanopoly.data.dataset import short_hash
 from nanopoly.errors import warn
 from nanopoly.files import load_json
-from nanopoly.lab.jobs import require_no_crash
-from nanopoly.lab.plan import Plan, RunJobs, device_at_hand, with_setting
-from nanopoly.lab.report import Run, best_arms, best_value, loss_row
+from nanopoly.lab.study.jobs import require_no_crash
+from nanopoly.lab.study.plan import Plan, RunJobs, device_at_hand, with_setting
+from nanopoly.lab.study.report import Run, best_arms, best_value, loss_row
 from nanopoly.lab.tables import format_table
 from nanopoly.values import convert
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import chain, islice
 from pathlib import Path
 
-from nanopoly.texts import NoText, open_text
+from nanopoly.data.texts import NoText, open_text
 
 _LONGEST_CELL = 100_000_000  # characters
 _MOST_TITLE_LINES = 10  # a title and blank lines may stand above the header

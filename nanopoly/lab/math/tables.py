@@ -9,10 +9,10 @@ import numpy as np
 
 from nanopoly import math_hex as hexes
 from nanopoly import math_shapes as shapes
-from nanopoly.lab import math_draw
 from nanopoly.lab import math_experiments as experiments
 from nanopoly.lab import math_search as searches
-from nanopoly.lab.math_print import format_value, print_fact, print_table
+from nanopoly.lab.math import pictures
+from nanopoly.lab.math.printing import format_value, print_fact, print_table
 
 # ---- closure
 
@@ -44,7 +44,7 @@ def print_closure(args: argparse.Namespace) -> None:
         _print_powers(drawn)
         _print_exact_product(shape)
     if args.plot:
-        math_draw.closure(drawn, args.plot)
+        pictures.closure(drawn, args.plot)
 
 
 def _print_powers(named: Mapping[str, shapes.Polygon]) -> None:
@@ -159,7 +159,7 @@ def print_pick(args: argparse.Namespace) -> None:
         _print_gaps(args.seed)
         _print_regular_polygons()
         if args.plot:
-            math_draw.pick(list(experiments.MINKOWSKI_PAIRS.values()), args.plot)
+            pictures.pick(list(experiments.MINKOWSKI_PAIRS.values()), args.plot)
     else:
         shape = shapes.lattice_polygon(args.polygon)
         named = {"your polygon": shape}
@@ -167,7 +167,7 @@ def print_pick(args: argparse.Namespace) -> None:
         _print_interpolation_errors(named, args.seed)
         if args.plot:
             lattice = args.lattice or "square"
-            math_draw.pick([(shape, shape, lattice)], args.plot)
+            pictures.pick([(shape, shape, lattice)], args.plot)
 
 
 def _can_list_points(shape: _LatticePolygon) -> bool:
@@ -275,7 +275,7 @@ def print_ring(args: argparse.Namespace) -> None:
     if args.k is None:
         _print_strassen_searches(args.seed)
     if args.plot:
-        math_draw.ring(args.k or 5, args.plot)
+        pictures.ring(args.k or 5, args.plot)
 
 
 def _can_group(k: int) -> bool:
@@ -357,7 +357,7 @@ def print_hex(args: argparse.Namespace) -> None:
     _print_masks(masks, mask_radius, args.seed, is_random=has_far_links)
     _print_blurs()
     if args.plot:
-        math_draw.hexagons(convolution_radius, mask_radius, masks, args.plot)
+        pictures.hexagons(convolution_radius, mask_radius, masks, args.plot)
 
 
 def _mask_designs(args: argparse.Namespace, radius: int) -> list[_MaskDesign]:

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from nanopoly import math_shapes as shapes
-from nanopoly.lab import math_draw
 from nanopoly.lab import math_search as searches
-from nanopoly.lab.math_fit import EXACT, Fit
-from nanopoly.lab.math_print import format_value, print_fact, print_table
+from nanopoly.lab.math import pictures
+from nanopoly.lab.math.fit import EXACT, Fit
+from nanopoly.lab.math.printing import format_value, print_fact, print_table
 
 Record = dict[str, object]
 
@@ -37,7 +37,7 @@ def run_search(args: argparse.Namespace) -> None:
     if args.save:
         _save(record, args.save)
     if args.plot:
-        math_draw.search(record, args.plot)
+        pictures.search(record, args.plot)
 
 
 def _default_rank(search: str, k: int) -> int:

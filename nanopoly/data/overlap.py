@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from nanopoly import texts
+from nanopoly.data import texts
 
 _N_PLACES = 1000
 _PASSAGE = 64  # bytes; shorter passages recur by chance

@@ -1,7 +1,7 @@
 """What the experiments of probe.py share: a trained model, and a way to disturb it from outside.
 
 A probe is a function of a `Subject` and the command's options. It yields the (label, value) rows
-of a table, and its docstring is that table's heading. The probes are in the probe_*.py files.
+of a table, and its docstring is that table's heading. The probes are in the files beside this.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from nanopoly.build import Model
-from nanopoly.dataset import Dataset
+from nanopoly.data.dataset import Dataset
 from nanopoly.scoring import score
 
 Rows = Iterator[tuple[str, str]]

@@ -10,7 +10,7 @@ from typing import IO
 from filelock import FileLock, Timeout
 from tqdm import tqdm
 
-from nanopoly import texts
+from nanopoly.data import texts
 
 # meta.json is moved last, because it is what marks a dataset as whole.
 _FILES = ("pmi.npz", "train.bin", "val.bin", "heldout.bin", "meta.json")

@@ -8,15 +8,15 @@ from pathlib import Path
 from typing import NoReturn
 
 from nanopoly.errors import run_command
-from nanopoly.lab import math_tables
+from nanopoly.lab.math import tables
+from nanopoly.lab.math.search_command import run_search
 from nanopoly.lab.math_experiments import LATTICES
-from nanopoly.lab.math_search_run import run_search
 
 _COMMANDS = {
-    "closure": math_tables.print_closure,
-    "pick": math_tables.print_pick,
-    "ring": math_tables.print_ring,
-    "hex": math_tables.print_hex,
+    "closure": tables.print_closure,
+    "pick": tables.print_pick,
+    "ring": tables.print_ring,
+    "hex": tables.print_hex,
 }
 
 # Besides --k, these are the options that `ring` takes with each search, and without one.

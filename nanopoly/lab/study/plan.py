@@ -15,10 +15,10 @@ from nanopoly import guests
 from nanopoly.build import build_model
 from nanopoly.causality import check_before_training
 from nanopoly.configurator import Config, load_config
-from nanopoly.dataset import Dataset
+from nanopoly.data.dataset import Dataset
 from nanopoly.hardware import choose_device
-from nanopoly.lab.jobs import SCRIPT, Job, require_no_crash
-from nanopoly.lab.report import best_value, loss_key
+from nanopoly.lab.study.jobs import SCRIPT, Job, require_no_crash
+from nanopoly.lab.study.report import best_value, loss_key
 from nanopoly.roles import MATRICES, is_linear, parameters
 from nanopoly.scoring import capped
 from nanopoly.start import Start, starting_point

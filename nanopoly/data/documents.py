@@ -10,8 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
-from nanopoly import texts
-from nanopoly.tokenizer import END_OF_TEXT
+from nanopoly.data import texts
+from nanopoly.data.tokenizer import END_OF_TEXT
 
 _Decoder = codecs.getincrementaldecoder("utf-8")
 

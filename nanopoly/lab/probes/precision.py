@@ -9,7 +9,7 @@ from torch import Tensor
 
 from nanopoly.few_bits import norms, round_to_grid, round_values, round_with_best_clip
 from nanopoly.integer import IntegerGPT
-from nanopoly.lab.probes import DRAWS, Change, Rows, Subject, groups_of_weights
+from nanopoly.lab.probes.subject import DRAWS, Change, Rows, Subject, groups_of_weights
 from nanopoly.roles import parameters
 
 

@@ -18,10 +18,10 @@ from pathlib import Path
 import numpy as np
 
 from nanopoly.configurator import ROW_FILES, Config
-from nanopoly.documents import Documents
-from nanopoly.folders import total_size
-from nanopoly.texts import Splits, open_text
-from nanopoly.tokenizer import END_OF_TEXT
+from nanopoly.data.documents import Documents
+from nanopoly.data.folders import total_size
+from nanopoly.data.texts import Splits, open_text
+from nanopoly.data.tokenizer import END_OF_TEXT
 
 _LARGE_SHARE = 1 / 20
 _LONGEST_UNCUT = 1000  # characters; the last tenth of a name or a sentence is no sample of anything

@@ -1,0 +1,1 @@
+"""What the commands of math_shapes.py compute, print and draw."""

@@ -1,0 +1,1 @@
+"""The experiments that probe.py makes on a trained model."""
