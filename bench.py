@@ -15,7 +15,7 @@ import os
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, nullcontext, redirect_stdout
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -32,7 +32,7 @@ from nanopoly.configurator import Config, load_config, read_config_file
 from nanopoly.errors import run_command
 from nanopoly.hardware import choose_device, choose_dtype, repeatable, tf32, why_not_compile
 from nanopoly.lab.tables import format_table
-from nanopoly.models import model_file
+from nanopoly.model_files import model_file
 
 _Job = Callable[[], object]
 _Rows = Iterator[dict[str, str]]
@@ -245,7 +245,7 @@ def _time_the_loop(config: Config) -> np.ndarray:
         with repeatable(device), tf32(device, allowed=True):
             log()
             yield SimpleNamespace(
-                step=0, counted=iter, log=log, exit_if_asked=lambda: None, result={}
+                step=0, update=nullcontext, log=log, exit_if_asked=lambda: None, result={}
             )
 
     with mock.patch.object(train, "open_run", stopwatch):

@@ -29,11 +29,12 @@ import inspect
 import itertools
 import math
 import random
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cache, lru_cache, reduce
 from numbers import Integral
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -140,6 +141,7 @@ class GPTConfig:
     # a learned gain that starts at zero, and "rescale" sets the size at which its features start.
     ffn: str | dict | list | Callable | None = "triangle"
     seed: int = 0  # for the layers that draw a random state at each step
+    ffn_init: Literal["own", "model"] = "own"  # model: initialise the FFN's nn.Linear like ours
 
     def __post_init__(self) -> None:
         _check_config(self)
@@ -148,11 +150,6 @@ class GPTConfig:
     def block_levels(self) -> list[Level]:
         levels = _levels(self)
         return [levels[block * len(levels) // self.n_layer] for block in range(self.n_layer)]
-
-    @property
-    def widths(self) -> list[int]:
-        """The width of each block."""
-        return [level.width for level in self.block_levels]
 
 
 class GPT(nn.Module):
@@ -177,7 +174,7 @@ class GPT(nn.Module):
         self.set_step(None)
         for block, level, options in zip(self.blocks, levels, ffn_options):
             if options is not None:
-                rescale_ffn(block, level.width, options.get("rescale", False))
+                _rescale_ffn(block, level.width, options.get("rescale", False))
 
     def forward(self, idx: Tensor) -> Tensor:
         """Token ids (B, T) -> the logits of each next token, (B, T, vocab_size)."""
@@ -226,9 +223,9 @@ class _Block(nn.Module):
         self.drop = nn.Dropout(config.dropout)
         self.attn_norm = nn.LayerNorm(level.width)
         self.attn = _Attention(config, level.width)
-        self.ffn: Any = None
+        with _own_random_stream():
+            self.ffn: Any = None if options is None else _build_ffn(config, level, options)
         if options is not None:
-            self.ffn = _build_ffn(level, options)
             self.ffn_norm = nn.LayerNorm(level.width)
         # Two optional numbers can multiply the FFN's output. Both are None by default.
         self.gain = _rezero_gain(options, level.width)  # learned, for the option "rezero"
@@ -245,6 +242,19 @@ class _Block(nn.Module):
         if self.rescale is not None:
             y = self.rescale * y
         return x + y
+
+
+@contextmanager
+def _own_random_stream() -> Iterator[None]:
+    """However much is drawn inside this block, the main random stream moves on by one number.
+
+    Each FFN is built in one. So two models that differ only in their FFNs start with all their
+    other weights the same, and comparing them is less noisy.
+    """
+    seed = int(torch.randint(2**31, (), device="cpu"))
+    with torch.random.fork_rng(devices=[]):  # this restores the main stream afterwards
+        torch.default_generator.manual_seed(seed)
+        yield
 
 
 class _Attention(nn.Module):
@@ -836,70 +846,51 @@ def _rezero_gain(options: dict[str, Any] | None, n_embd: int) -> nn.Parameter | 
 
 
 @torch.no_grad()
-def rescale_ffn(
-    block: Any, n_embd: int, relative_size: float, features: Callable | None = None
-) -> None:
+def _rescale_ffn(block: Any, n_embd: int, relative_size: float) -> None:
     """The option "rescale": give a block's FFN a fixed multiplier, which a checkpoint stores.
 
     A layer's initial scale can move its loss as much as its formula does. So we run the layer on
-    random input, and measure the size of its hidden features. The multiplier makes them as large as
-    a GELU's output, times `relative_size`.
-
-    `features` is an optional function from x to the hidden features. It is needed only if the
-    layer's matrices are not called proj_in and proj_out.
+    random input, and measure the size of its hidden features, which are what proj_out reads. The
+    multiplier makes them as large as a GELU's output, times `relative_size`.
     """
     if relative_size is False:  # False turns the option off, and True counts as 1
         return
     if not isinstance(relative_size, int | float) or not 0 < relative_size < math.inf:
         raise ValueError(f"rescale must be True, False or a number above 0, not {relative_size!r}")
-    # Measure the root mean square of an untrained MLP's hidden features. Any hidden size gives the
-    # same answer, so a square matrix will do.
-    mlp_weight = nn.Linear(n_embd, n_embd).weight
     x = torch.randn(32, 8, n_embd)
-    wanted = relative_size * F.gelu(F.linear(x, mlp_weight)).square().mean().sqrt()
+    gelu_features = F.gelu(nn.Linear(n_embd, n_embd)(x))  # any hidden size gives the same answer
+    wanted = relative_size * _root_mean_square([gelu_features])
+    features, output = _run_once(block.ffn, x)
+    measured = _root_mean_square(features or [output])
+    # Values that are all zero have no size to match, so then we use relative_size itself.
+    multiplier = torch.where(measured > 0, wanted / measured, float(relative_size))
 
-    def multiplier_of(values: Tensor) -> Tensor:
-        rms = values.norm() / values.numel() ** 0.5  # the root mean square
-        ratio = wanted.to(rms.device, rms.dtype) / rms
-        # Values that are all zero have no size to match, so then we use relative_size itself.
-        return torch.where(rms > 0, ratio, float(relative_size))
-
-    x = x.to(next(block.parameters()))  # to the block's device and precision
-    proj_out_input, output = _run_once(block.ffn, x)
-    if proj_out_input is not None and isinstance(block.ffn.proj_out, _CellLinear):
-        block.ffn.proj_out.alpha = nn.Buffer(multiplier_of(proj_out_input))
-    elif proj_out_input is not None:
-        # The usual case: replace proj_out with a version that first multiplies its input.
-        block.ffn.proj_out = _Rescaled(block.ffn.proj_out, multiplier_of(proj_out_input))
-    else:
-        # We cannot replace proj_out, so the block will multiply the layer's output. We measure the
-        # hidden features if `features` gives them, and otherwise that output.
-        measured = output if features is None else features(x)
-        block.rescale = nn.Buffer(multiplier_of(measured))
+    linears = {name for name, part in block.ffn.named_modules() if isinstance(part, nn.Linear)}
+    has_usual_form = features and linears == {"proj_in", "proj_out"}
+    if has_usual_form and type(block.ffn.proj_out) is _CellLinear:
+        block.ffn.proj_out.alpha = nn.Buffer(multiplier)
+    elif has_usual_form and type(block.ffn.proj_out) is nn.Linear:
+        block.ffn.proj_out = _Rescaled(block.ffn.proj_out, multiplier)
+    else:  # the block will multiply the layer's output
+        block.rescale = nn.Buffer(multiplier)
 
 
-def _run_once(layer: Any, x: Tensor) -> tuple[Tensor | None, Tensor]:
-    """Return what the layer's proj_out reads, and the layer's output.
-
-    The first result is None if rescale_ffn could not safely replace this layer's proj_out.
-    """
-    linears = {name for name, part in layer.named_modules() if isinstance(part, nn.Linear)}
-    has_our_names = linears == {"proj_in", "proj_out"}
-    # A subclass of Linear may have its own forward, which replacing it would lose.
-    can_be_replaced = has_our_names and type(layer.proj_out) in (nn.Linear, _CellLinear)
+def _run_once(layer: nn.Module, x: Tensor) -> tuple[list[Tensor], Tensor]:
+    """Return the input of each part that is named proj_out, and the layer's output."""
     inputs: list[Tensor] = []
-    hook = None
-    if can_be_replaced:  # this hook records the input of proj_out
-        hook = layer.proj_out.register_forward_pre_hook(lambda _, args: inputs.extend(args))
-    was_training = layer.training
-    layer.eval()
-    try:
-        output = layer(x)
-    finally:  # leave the layer as we found it, even after an error
-        layer.train(was_training)
-        if hook is not None:
-            hook.remove()
-    return (inputs[0] if inputs else None), output
+    with ExitStack() as hooks:  # they are removed when this block ends
+        for name, part in layer.named_modules():
+            if name.endswith("proj_out"):
+                hook = part.register_forward_pre_hook(lambda _, args: inputs.extend(args))
+                hooks.enter_context(hook)
+        output = layer.eval()(x)
+    layer.train()
+    return inputs, output
+
+
+def _root_mean_square(tensors: list[Tensor]) -> Tensor:
+    values = torch.cat([tensor.flatten() for tensor in tensors])
+    return values.abs().square().mean().sqrt()
 
 
 class _Rescaled(nn.Linear):
@@ -1406,21 +1397,31 @@ def _ffn_options(config: GPTConfig) -> list[dict[str, Any] | None]:
     return options
 
 
-def _build_ffn(level: Level, options: dict[str, Any]) -> nn.Module:
-    kind: Any = options.get("kind")
+def _build_ffn(config: GPTConfig, level: Level, options: dict[str, Any]) -> nn.Module:
+    make: Any = options.get("kind")
     own_options = {name: options[name] for name in options if name not in _BLOCK_OPTIONS}
-    if callable(kind):
-        return kind(level.width, **own_options)
-    _check_kind(kind, own_options)
-    if kind == "hex" and level.radius > 0:
-        own_options.setdefault("radius", level.radius)
+    if not callable(make):
+        _check_kind(make, own_options)
+        own_options = _default_sizes(make, level, own_options.get("heads", 1)) | own_options
+        make = FFNS[make]
+    layer = make(level.width, **own_options)
+    if config.ffn_init == "model":
+        for part in layer.modules():
+            if isinstance(part, nn.Linear):
+                nn.Linear.reset_parameters(part)  # this model uses torch's default
+    return layer
 
-    # On the n-gon article's own levels, a layer's size defaults to the one in the article.
+
+def _default_sizes(kind: str, level: Level, heads: int) -> dict[str, int]:
+    """On the n-gon article's own levels, a layer's size defaults to the one in the article."""
+    sizes = {}
+    if kind == "hex" and level.radius > 0:
+        sizes["radius"] = level.radius
     family = "matrix" if kind in ("staircase", "queens", "local") else kind
     size = _LEVELS.get(level, {}).get(family)
-    if size and own_options.get("heads", 1) == 1:
-        own_options.setdefault("multiplier" if kind == "hex" else "side", size)
-    return FFNS[kind](level.width, **own_options)
+    if size and heads == 1:
+        sizes["multiplier" if kind == "hex" else "side"] = size
+    return sizes
 
 
 def _check_kind(kind: Any, options: dict[str, Any]) -> None:
@@ -1460,6 +1461,7 @@ def _check_config(config: GPTConfig) -> None:
         )
     if _attn_width(config) % config.n_head:
         raise ValueError(f"n_head ({config.n_head}) must divide attn_width ({_attn_width(config)})")
+    _one_of("ffn_init", config.ffn_init, ("own", "model"))
     if isinstance(config.ffn, list | tuple) and len(config.ffn) != config.n_layer:
         raise ValueError(f"ffn lists {len(config.ffn)} layers for {config.n_layer} blocks")
 

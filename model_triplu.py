@@ -10,10 +10,11 @@ TriPLU comes first, then MLP and SwiGLU, then the transformer. Rarer variants an
 
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial, reduce
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -146,7 +147,7 @@ class GPTConfig:
     # The feed-forward layer. Give a name from FFNS below, or a class of your own. For options, give
     # a dict, such as {"kind": "triplu", "hidden": 128}. A list has one such entry for each block,
     # and None leaves a block without the layer. The dict of any layer can also hold "rezero" and
-    # "rescale". These two options are explained below, at _rezero_gain and rescale_ffn.
+    # "rescale". These two options are explained below, at _rezero_gain and _rescale_ffn.
     ffn: str | dict | list | Callable | None = "triplu"
     attn_product: bool = False  # multiply inside attention too, a variant from the TriPLU paper
     # The remaining settings are not from the TriPLU paper.
@@ -156,6 +157,7 @@ class GPTConfig:
     tie_weights: bool = False  # the head shares the embedding's matrix, as in nanoGPT
     seed: int = 0  # for layers that make a random choice at each step; see GPT.set_step
     look_back: int = 0  # mix this many earlier tokens into the inputs of attention and the FFN
+    ffn_init: Literal["own", "model"] = "own"  # model: initialise the FFN's nn.Linear like ours
 
     def __post_init__(self) -> None:
         _check_config(self)
@@ -213,15 +215,15 @@ class _Block(nn.Module):
         self.attn_norm = nn.LayerNorm(config.n_embd, bias=False)
         self.attn_mix = _LookBack(config) if config.look_back else nn.Identity()
         self.attn = _Attention(config)
-        self.ffn: Any = None
         if options is not None:
             self.ffn_norm = nn.LayerNorm(config.n_embd, bias=False)
             self.ffn_mix = _LookBack(config) if config.look_back else nn.Identity()
-            self.ffn = _build_ffn(config, options)
+        with _own_random_stream():
+            self.ffn: Any = None if options is None else _build_ffn(config, options)
         # Two optional numbers can multiply the FFN's output. Both are None by default.
         self.gain = _rezero_gain(options, config.n_embd)  # learned, for the option "rezero"
         self.rescale: Tensor | None  # this only declares the type, and the next line creates it
-        self.register_buffer("rescale", None)  # a fixed multiplier, which rescale_ffn may set later
+        self.register_buffer("rescale", None)  # fixed, for the option "rescale"
 
     def forward(self, x: Tensor) -> Tensor:
         y = self.attn(self.attn_mix(self.attn_norm(x)))
@@ -235,6 +237,19 @@ class _Block(nn.Module):
         if self.rescale is not None:
             y = self.rescale * y
         return x + y
+
+
+@contextmanager
+def _own_random_stream() -> Iterator[None]:
+    """However much is drawn inside this block, the main random stream moves on by one number.
+
+    Each FFN is built in one. So two models that differ only in their FFNs start with all their
+    other weights the same, and comparing them is less noisy.
+    """
+    seed = int(torch.randint(2**31, (), device="cpu"))
+    with torch.random.fork_rng(devices=[]):  # this restores the main stream afterwards
+        torch.default_generator.manual_seed(seed)
+        yield
 
 
 class _Embedding(nn.Embedding):
@@ -257,7 +272,7 @@ class GPT(nn.Module):
             self.head.weight = self.tokens.weight
         for block, options in zip(self.blocks, ffn_options):
             if options is not None:
-                rescale_ffn(block, config.n_embd, options.get("rescale", False))
+                _rescale_ffn(block, config.n_embd, options.get("rescale", False))
 
     def forward(self, idx: Tensor) -> Tensor:
         """Token ids (B, T) -> the logits of each next token, (B, T, vocab_size)."""
@@ -492,68 +507,49 @@ def _rezero_gain(options: dict[str, Any] | None, n_embd: int) -> nn.Parameter | 
 
 
 @torch.no_grad()
-def rescale_ffn(
-    block: Any, n_embd: int, relative_size: float, features: Callable | None = None
-) -> None:
+def _rescale_ffn(block: Any, n_embd: int, relative_size: float) -> None:
     """The option "rescale": give a block's FFN a fixed multiplier, which a checkpoint stores.
 
     A layer's initial scale can move its loss as much as its formula does. So we run the layer on
-    random input, and measure the size of its hidden features. The multiplier makes them as large as
-    a GELU's output, times `relative_size`.
-
-    `features` is an optional function from x to the hidden features. It is needed only if the
-    layer's matrices are not called proj_in and proj_out.
+    random input, and measure the size of its hidden features, which are what proj_out reads. The
+    multiplier makes them as large as a GELU's output, times `relative_size`.
     """
     if relative_size is False:  # False turns the option off, and True counts as 1
         return
     if not isinstance(relative_size, int | float) or not 0 < relative_size < math.inf:
         raise ValueError(f"rescale must be True, False or a number above 0, not {relative_size!r}")
-    # Measure the root mean square of an untrained MLP's hidden features. Any hidden size gives the
-    # same answer, so a square matrix will do.
-    mlp_weight = _Linear(n_embd, n_embd).weight
     x = torch.randn(32, 8, n_embd)
-    wanted = relative_size * F.gelu(F.linear(x, mlp_weight)).square().mean().sqrt()
+    gelu_features = F.gelu(_Linear(n_embd, n_embd)(x))  # any hidden size gives the same answer
+    wanted = relative_size * _root_mean_square([gelu_features])
+    features, output = _run_once(block.ffn, x)
+    measured = _root_mean_square(features or [output])
+    # Values that are all zero have no size to match, so then we use relative_size itself.
+    multiplier = torch.where(measured > 0, wanted / measured, float(relative_size))
 
-    def multiplier_of(values: Tensor) -> Tensor:
-        rms = values.norm() / values.numel() ** 0.5  # the root mean square
-        ratio = wanted.to(rms.device, rms.dtype) / rms
-        # Values that are all zero have no size to match, so then we use relative_size itself.
-        return torch.where(rms > 0, ratio, float(relative_size))
-
-    x = x.to(next(block.parameters()))  # to the block's device and precision
-    proj_out_input, output = _run_once(block.ffn, x)
-    if proj_out_input is not None:
-        # The usual case: replace proj_out with a version that first multiplies its input.
-        block.ffn.proj_out = _Rescaled(block.ffn.proj_out, multiplier_of(proj_out_input))
-    else:
-        # We cannot replace proj_out, so the block will multiply the layer's output. We measure the
-        # hidden features if `features` gives them, and otherwise that output.
-        measured = output if features is None else features(x)
-        block.rescale = nn.Buffer(multiplier_of(measured))
+    linears = {name for name, part in block.ffn.named_modules() if isinstance(part, nn.Linear)}
+    has_usual_form = features and linears == {"proj_in", "proj_out"}
+    if has_usual_form and type(block.ffn.proj_out) in (nn.Linear, _Linear):
+        block.ffn.proj_out = _Rescaled(block.ffn.proj_out, multiplier)
+    else:  # the block will multiply the layer's output
+        block.rescale = nn.Buffer(multiplier)
 
 
-def _run_once(layer: Any, x: Tensor) -> tuple[Tensor | None, Tensor]:
-    """Return what the layer's proj_out reads, and the layer's output.
-
-    The first result is None if rescale_ffn could not safely replace this layer's proj_out.
-    """
-    linears = {name for name, part in layer.named_modules() if isinstance(part, nn.Linear)}
-    has_our_names = linears == {"proj_in", "proj_out"}
-    # A subclass of Linear may have its own forward, which replacing it would lose.
-    can_be_replaced = has_our_names and type(layer.proj_out) in (nn.Linear, _Linear)
+def _run_once(layer: nn.Module, x: Tensor) -> tuple[list[Tensor], Tensor]:
+    """Return the input of each part that is named proj_out, and the layer's output."""
     inputs: list[Tensor] = []
-    hook = None
-    if can_be_replaced:  # this hook records the input of proj_out
-        hook = layer.proj_out.register_forward_pre_hook(lambda _, args: inputs.extend(args))
-    was_training = layer.training
-    layer.eval()
-    try:
-        output = layer(x)
-    finally:  # leave the layer as we found it, even after an error
-        layer.train(was_training)
-        if hook is not None:
-            hook.remove()
-    return (inputs[0] if inputs else None), output
+    with ExitStack() as hooks:  # they are removed when this block ends
+        for name, part in layer.named_modules():
+            if name.endswith("proj_out"):
+                hook = part.register_forward_pre_hook(lambda _, args: inputs.extend(args))
+                hooks.enter_context(hook)
+        output = layer.eval()(x)
+    layer.train()
+    return inputs, output
+
+
+def _root_mean_square(tensors: list[Tensor]) -> Tensor:
+    values = torch.cat([tensor.flatten() for tensor in tensors])
+    return values.abs().square().mean().sqrt()
 
 
 class _Rescaled(nn.Linear):
@@ -630,12 +626,24 @@ def _build_ffn(config: GPTConfig, options: dict[str, Any]) -> nn.Module:
     else:
         raise ValueError(f"unknown ffn kind {kind!r}; choose from {', '.join(FFNS)}")
 
-    # If the gain and proj_out were both zero at first, neither would ever get a gradient.
-    # In that case proj_out keeps its default, random weights.
-    both_would_be_zero = options.get("rezero") and config.out_std == 0
-    if "out_std" in _argument_names(make) and not both_would_be_zero:
-        own_options.setdefault("out_std", config.out_std)
-    return make(config.n_embd, **own_options)
+    out_std = config.out_std
+    if options.get("rezero") and out_std == 0:
+        out_std = _STD  # if the gain and proj_out were both zero, neither would get a gradient
+    if "out_std" in _argument_names(make):
+        own_options.setdefault("out_std", out_std)
+    layer = make(config.n_embd, **own_options)
+    if config.ffn_init == "model":
+        _initialise_like_ours(layer, out_std)
+    return layer
+
+
+def _initialise_like_ours(layer: nn.Module, out_std: float) -> None:
+    """So that a layer from elsewhere does not win or lose just by its initialisation."""
+    for name, part in layer.named_modules():
+        if isinstance(part, nn.Linear):
+            nn.init.normal_(part.weight, std=out_std if name.endswith("proj_out") else _STD)
+            if part.bias is not None:
+                nn.init.zeros_(part.bias)
 
 
 def _argument_names(make: Callable) -> list[str]:
@@ -669,6 +677,8 @@ def _check_config(config: GPTConfig) -> None:
         raise ValueError(f"ffn lists {len(config.ffn)} layers, but n_layer is {config.n_layer}")
     if not (0 <= config.dropout <= 1 and config.out_std >= 0):
         raise ValueError("dropout must be from 0 to 1, and out_std cannot be negative")
+    if config.ffn_init not in ("own", "model"):
+        raise ValueError(f"ffn_init must be 'own' or 'model', not {config.ffn_init!r}")
     if not 0 <= config.look_back <= 16:
         raise ValueError(f"look_back must be from 0 to 16, not {config.look_back}")
 

@@ -16,9 +16,9 @@ from itertools import chain, islice, takewhile
 import torch
 from torch import Tensor
 
-from nanopoly import prompts
 from nanopoly.build import Model
 from nanopoly.checkpoint import load_checkpoint, load_model
+from nanopoly.data import prompts
 from nanopoly.data.texts import read_text
 from nanopoly.data.tokenizer import Tokenizer
 from nanopoly.errors import run_command
@@ -36,11 +36,12 @@ def generate(
     temperature: float = 1.0,
     top_k: int = 0,
     top_p: float = 1.0,
+    n_tokens: int | None = None,  # of the tokenizer, since a model may pad its vocabulary
 ) -> Iterator[int]:
     """Yield the tokens that follow `prompt`. Unlike GPT.generate, it gives each one as it comes."""
     ids = list(prompt)
     for _ in range(max_new_tokens):
-        logits = _next_logits(model, ids)
+        logits = _next_logits(model, ids)[:n_tokens]
         token = _pick(logits, temperature, top_k, top_p)
         ids.append(token)
         yield token
@@ -86,7 +87,8 @@ def generate_text(
         scores = prompts.log_probabilities(spellings, partial(_next_logits, model))
         spelling = spellings[_pick(scores, temperature, top_k, top_p)]
 
-    tokens = generate(model, spelling.ids, max_new_tokens, temperature, top_k, top_p)
+    n_tokens = len(tokenizer.tokens)
+    tokens = generate(model, spelling.ids, max_new_tokens, temperature, top_k, top_p, n_tokens)
     tokens = takewhile(lambda token: token != tokenizer.end_of_text, tokens)
     pieces: Iterator[bytes] = (tokenizer.tokens[token] for token in tokens)
     if spelling.beyond:  # this counts as the first new token

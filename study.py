@@ -21,7 +21,7 @@ Study keys (all but the last four can also be set in the config):
     --jobs=N                how many runs go side by side (default: one for each core, or each GPU)
     --solo                  one run at a time, so that their times can be compared
     --commands              train nothing, and print a shell command for each run still to do
-    --enter=FILE.py:LAYER   train only this layer, and place it among the league's stored runs
+    --enter=FILE.py:LAYER   train this layer and SwiGLU, and place it in the league's table
 """
 
 import itertools
@@ -32,15 +32,14 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from nanopoly import files, prepare
-from nanopoly.configurator import STUDY_KEYS, Config, load_config, read_config_file
+from nanopoly.command_line import parse_flags
+from nanopoly.configurator import STUDY_KEYS, Config, convert, load_config, read_config_file
 from nanopoly.errors import run_command
-from nanopoly.flags import parse_flags
 from nanopoly.lab.study import league
 from nanopoly.lab.study.jobs import Job, Runner, print_commands, require_no_crash, still_to_do
 from nanopoly.lab.study.plan import Plan, Rules, RunJobs
 from nanopoly.lab.study.plots import plot_study
 from nanopoly.lab.study.report import format_study
-from nanopoly.values import convert
 
 
 def main(argv: list[str]) -> None:
@@ -60,6 +59,7 @@ def main(argv: list[str]) -> None:
     # Each of these takes its own flags out of `flags`. The rest override every arm's settings.
     arms = _take_arms(flags, file)
     rules = _take_rules(flags, file)
+    _refuse_overruled_arms(arms, file, rules)
     only_print = convert("commands", flags.pop("commands", False), bool)
     runner = _take_runner(flags)
     if flags.get("init_from") == "resume":  # a study always does
@@ -71,9 +71,7 @@ def main(argv: list[str]) -> None:
         plan = _plan(path, arms, flags, rules, entry)
         with files.locked(plan.out_dir, "study"):
             _claim(plan.out_dir, name)
-            stored_runs = league.stored_baseline(plan, run) if entry else []
-            if stored_runs:
-                del plan.configs[league.BASELINE]
+            baseline_runs = league.baseline_runs(plan, run) if entry else []
             tuning, jobs = plan.complete(run)
             if only_print:
                 print("every run is done; for the table, leave out --commands")
@@ -97,7 +95,7 @@ def main(argv: list[str]) -> None:
                 comparisons=max(comparisons, 1) if rules.corrected else 1,
                 tuning=tuning,
                 tuning_seed=rules.tuning_seed,
-                runs=stored_runs + [job.record() for job in jobs],
+                runs=baseline_runs + [job.record() for job in jobs],
             )
             _report(study, plan.out_dir, league.standings(study) if entry else "")
     require_no_crash(jobs)
@@ -169,6 +167,13 @@ def _take_rules(flags: dict[str, Any], file: dict[str, Any]) -> Rules:
         corrected=convert("corrected", asked["corrected"] or False, bool),
         target_loss=convert("target_loss", asked["target_loss"], float | None),
     )
+
+
+def _refuse_overruled_arms(arms: list, file: dict[str, Any], rules: Rules) -> None:
+    for arm in arms:
+        for key in rules.tune.keys() & file.get("arms", {}).get(arm, {}).keys():
+            cause = f"the arm {arm!r} sets {key}, which tune would overrule"
+            raise ValueError(f"{cause}; take {key} out of the arms, or out of tune")
 
 
 def _seeds(value: Any) -> list[int]:

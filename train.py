@@ -21,12 +21,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from nanopoly import hardware, prepare, processes
+from nanopoly import hardware, prepare
 from nanopoly.build import aux_loss, build_model
+from nanopoly.command_line import parse_flags
 from nanopoly.configurator import Config, load_config
 from nanopoly.errors import run_command
 from nanopoly.few_bits import with_few_bits
-from nanopoly.flags import parse_flags
 from nanopoly.optimizers import build_optimizers
 from nanopoly.run import open_run
 from nanopoly.start import can_resume, starting_point, stored_result
@@ -44,13 +44,16 @@ def train(config: Config) -> dict[str, Any]:
 
     # However the loop ends, even by an error, `run` saves the last finished step.
     with open_run(start, data, model, optimizers, machine) as run:
-        for step in run.counted(range(run.step, config.max_iters)):
+        for step in range(run.step, config.max_iters):
             # Each step has a seed of its own, so that a resumed run draws the same dropout.
             step_seed = zlib.crc32(f"{config.seed} {step} {machine.rank}".encode())
             torch.manual_seed(step_seed)
             model.set_step(step)  # some layers change as training goes
             x, y = get_batch(data.splits["train"], step, config)
             x, y = machine.take_rows(x), machine.take_rows(y)  # this process's rows, on its device
+            window = config.block_size
+            if step < config.short_windows * config.max_iters:
+                window //= 4  # the same tokens, in four times as many rows: attention costs less
 
             learning_rate = learning_rate_at(step, config)
             for optimizer in optimizers:
@@ -65,17 +68,18 @@ def train(config: Config) -> dict[str, Any]:
                 # Under torchrun, the processes exchange gradients only after the last rows.
                 forward.require_backward_grad_sync = rows.stop >= len(x)
                 with machine.autocast():
-                    logits = forward(x[rows])  # (batch_size, block_size, vocab_size)
+                    logits = forward(x[rows].view(-1, window))  # (rows, window, vocab_size)
                 loss = F.cross_entropy(logits.flatten(0, 1).float(), y[rows].flatten())
-                share = len(logits) / len(x)  # of the step's rows
+                share = len(x[rows]) / len(x)  # of the step's rows
                 mean_loss += share * loss.detach()  # what is reported
                 loss = loss + aux_loss(model)  # a layer may add a loss of its own
                 (share * loss).backward()
 
             norm = torch.nn.utils.clip_grad_norm_(model.parameters(), config.grad_clip or math.inf)
-            for optimizer in optimizers:
-                optimizer.step()
-                optimizer.zero_grad()
+            with run.update(step):  # when this block ends, the step counts as done
+                for optimizer in optimizers:
+                    optimizer.step()
+                    optimizer.zero_grad()
 
             run.log(step, mean_loss, norm)
             if (step + 1) % config.eval_interval == 0:  # `run` also evaluates after the last step
@@ -154,7 +158,7 @@ def main(argv: list[str]) -> None:
         return
     if can_resume(Path(config.out_dir), identity):
         config.init_from = "resume"
-    with processes.joined(hardware.choose_device(config.device)):
+    with hardware.joined(hardware.choose_device(config.device)):
         train(config)
 
 

@@ -55,4 +55,6 @@ tune = {"learning_rate": [2.5e-3, 5e-3, 1e-2], "ffn.rescale": [0.5, 1, 2]}
 seeds = [1, 2, 3, 4, 5, 6, 7, 8]
 split = "heldout"
 corrected = True
-arms = {name: dict(ffn=ffn | dict(rescale=1)) for name, ffn in entrants(96).items()}
+arms = {
+    name: dict(ffn=ffn | dict(rescale=1), ffn_init="model") for name, ffn in entrants(96).items()
+}

@@ -8,7 +8,6 @@ base = "pyramid.py"
 max_iters = 2000
 eval_interval = 500
 ffn = dict(kind="hex", start="normal", bias="after")
-ffn_init = "own"  # the n-gon article's initialisation is part of the question
 
 seeds = [1, 2, 3]
 arms = {

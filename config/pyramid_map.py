@@ -26,7 +26,7 @@ seeds = [1]
 arms = {
     "transformer": _transformer,
     "transformer_late": dict(_transformer, ffn=[None, None] + ["mlp"] * 4),
-    "hex": dict(ffn=dict(kind="hex", start="normal", bias="after"), ffn_init="own"),
+    "hex": dict(ffn=dict(kind="hex", start="normal", bias="after")),
     "triangle_open": dict(ffn="triangle"),
     "triangle_wrap": dict(ffn=_wrap),
     "triangle_window": dict(ffn=dict(kind="triangle", layout="window")),

@@ -17,7 +17,7 @@ _narrow_gelu = [dict(kind="mlp", hidden=side**2) for side in (11, 11, 13, 13)]
 
 arms = {
     "transformer": dict(n_embd=184, attn_width=128, ffn="mlp"),
-    "hex": dict(ffn=dict(kind="hex", start="normal", bias="after"), ffn_init="own"),
+    "hex": dict(ffn=dict(kind="hex", start="normal", bias="after")),
     "triangle_open": dict(ffn="triangle"),
     "triangle_2of3": dict(ffn=dict(kind="triangle", layout="wrap", strengths=_two_of_three)),
     "matrix_late": dict(ffn=[None, None] + ["matrix"] * 4),

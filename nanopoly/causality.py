@@ -1,7 +1,9 @@
 """A model that reads later tokens would win every comparison, so it is refused."""
 
-from collections.abc import Callable
-from contextlib import ExitStack
+import copy
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -10,20 +12,19 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from nanopoly.trial import require_same_shape, undone
+from nanopoly.hardware import seeded
 
 _ROWS = 2  # of the batch that we try
 
 
-def check_before_training(spare: Any, max_iters: int) -> None:
+def check_before_training(model: Any, max_iters: int) -> None:
     """Check the initial weights, and then disturbed ones, since a weight of zero hides a leak."""
-    refuse_reading_ahead(spare, 0)
-    generator = torch.Generator().manual_seed(0)
-    with undone(spare):
-        for p in spare.parameters():
+    with undone(model):
+        refuse_reading_ahead(model, 0)
+        for p in model.parameters():
             if p.is_floating_point():
-                p.data += 0.1 * torch.randn(p.shape, generator=generator).to(p)
-        refuse_reading_ahead(spare, max_iters - 1)
+                p.data += 0.1 * torch.randn(p.shape).to(p)
+        refuse_reading_ahead(model, max_iters - 1)
 
 
 def refuse_reading_ahead(model: Any, step: int) -> None:
@@ -63,8 +64,9 @@ def _calls(
 
     def note(name: str, part: nn.Module, inputs: tuple, output: Any) -> None:
         x = inputs[0] if inputs else None
-        if name.endswith(".ffn") and x is not None:  # in training, a layer may return more
-            require_same_shape(f"the FFN {type(part).__name__}", x, output)
+        if name.endswith(".ffn") and x is not None and getattr(output, "shape", None) != x.shape:
+            rule = f"the FFN {type(part).__name__} must return one tensor, in its input's shape"
+            raise ValueError(f"{rule}; a loss of its own goes in self.aux_loss")
         if name == "" and not isinstance(output, Tensor):
             raise ValueError("GPT.forward must return the logits alone; train.py computes the loss")
         calls[name] = _copy(x), _copy(output)
@@ -132,3 +134,39 @@ def _part_at_fault(model: Any, ids: Tensor, changed_ids: Tensor, mode: str, cut:
             if output_moved and not input_moved:
                 return f"{name} ({type(modules[name]).__name__})"
     return "the model"
+
+
+# ---- Trying a model out without leaving a trace on it ----
+
+
+@contextmanager
+def undone(model: nn.Module) -> Iterator[None]:
+    """Afterwards, the model and the random number generators are exactly as they were.
+
+    That covers weights and buffers, and also plain attributes, since a layer may count its calls.
+    """
+    tensors = [*model.parameters(), *model.buffers()]
+    with ExitStack() as undo:
+        undo.enter_context(seeded(0, tensors[0].device))
+        for tensor in tensors:
+            undo.callback(_restore_values, tensor, tensor.detach().clone())
+        for module in model.modules():
+            for container in [vars(module), *vars(module).values()]:
+                if type(container) in (dict, set, list, deque):
+                    undo.callback(_restore_contents, container, copy.copy(container))
+        yield
+
+
+def _restore_values(tensor: Tensor, values: Tensor) -> None:
+    if tensor.shape == values.shape:
+        tensor.data.copy_(values)
+    else:  # a buffer that the layer resized, such as a cache
+        tensor.data = values
+
+
+def _restore_contents(container: Any, contents: Any) -> None:
+    container.clear()
+    if isinstance(container, list | deque):
+        container.extend(contents)
+    else:
+        container.update(contents)

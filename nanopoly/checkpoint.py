@@ -1,6 +1,7 @@
 """Storing a model, and loading it again."""
 
 import io
+import os
 import zipfile
 from collections.abc import Sequence
 from dataclasses import fields, replace
@@ -9,25 +10,26 @@ from typing import Any
 
 import torch
 
-from nanopoly import formats, guests, sources
+from nanopoly import TOP, code_hashes, model_files, old_formats
 from nanopoly.build import Model, build_model
 from nanopoly.configurator import Config
 from nanopoly.data.tokenizer import Tokenizer
 from nanopoly.errors import warn
 from nanopoly.few_bits import few_bit_weights, unpack
 from nanopoly.files import write_atomically
-from nanopoly.models import model_file
+from nanopoly.model_files import Spec, model_file, place_of
 
 # A model file alone rounds nothing, so it would load a few-bit run as a different model. With this
 # key among the weights, load_state_dict refuses, and its message shows the key.
 _FEW_BITS = "this model rounds to few bits; load it with nanopoly.checkpoint.load_model"
+CODE_COPY = "model_code"  # the folder, beside a checkpoint, with the files of its model and layers
 
 
 def save_checkpoint(path: Path, **contents: Any) -> None:
     if contents["config"]["weight_bits"] or contents["config"]["activation_bits"]:
         contents["model"] = contents["model"] | {_FEW_BITS: torch.zeros(0)}
     buffer = io.BytesIO()  # we write the file ourselves, so that a full disk is reported as one
-    torch.save({"format": formats.CHECKPOINT_FORMAT, **contents}, buffer)
+    torch.save({"format": old_formats.CHECKPOINT_FORMAT, **contents}, buffer)
     with write_atomically(path) as file:
         file.write(buffer.getbuffer())
 
@@ -42,9 +44,9 @@ def load_checkpoint(path: str | Path) -> dict[str, Any]:
         with open(path, "rb") as file:
             checkpoint = torch.load(file, map_location="cpu", weights_only=True)
         version = dict(checkpoint)["format"]
-        if version in range(1, formats.CHECKPOINT_FORMAT + 1):
+        if version in range(1, old_formats.CHECKPOINT_FORMAT + 1):
             checkpoint["model"].pop(_FEW_BITS, None)
-            return formats.upgraded_checkpoint(checkpoint)
+            return old_formats.upgraded_checkpoint(checkpoint) | {"folder": str(path.parent)}
     except Exception as error:  # a damaged file can fail in any of the unpickler's ways
         cause = f"{path} is damaged, holds code or is not a nanopoly checkpoint"
         raise ValueError(f"{cause}; use another copy, or train again") from error
@@ -69,16 +71,31 @@ def load_model(
 
     The code of a layer from another file is run only if `ffn_file` names that file.
     """
-    config = config_of(guests.vouched_for(checkpoint, ffn_file))
+    config = config_of(vouched_for(checkpoint, ffn_file))
+    _warn_of_edits(checkpoint, config)
     tokenizer = Tokenizer.from_dict(checkpoint["tokenizer"])
     model = build_model(config, len(tokenizer.tokens), checkpoint, device)
-    edited = sources.edited(checkpoint["code"], sources.hashes(guests.files_of(config)))
-    if edited and checkpoint["code"]:
-        warn(f"{', '.join(edited)} changed after this model was trained, so it may score otherwise")
     load_weights(model, checkpoint)
     if config.weight_bits and "packed" not in checkpoint:  # packed weights are rounded already
         model.load_state_dict(few_bit_weights(model, config.weight_bits), strict=False)
     return model.eval(), tokenizer
+
+
+def _warn_of_edits(checkpoint: dict[str, Any], config: Config) -> None:
+    code = code_hashes.hashes(model_files.files_of(config.model, config.ffn))
+    edited = code_hashes.edited(checkpoint["code"], code) if checkpoint["code"] else []
+    if edited:
+        cause = f"{', '.join(edited)} changed after this model was trained"
+        warn(f"{cause}, so it may score otherwise{_where_its_code_is(checkpoint)}")
+    for path in code_hashes.changed_files(checkpoint["files_read"]):
+        if Path(path).exists():  # from another folder, a relative path leads nowhere
+            warn(f"{path} changed after this model was trained, so it may score otherwise")
+
+
+def _where_its_code_is(checkpoint: dict[str, Any]) -> str:
+    copies = sorted(Path(checkpoint.get("folder", ""), CODE_COPY).rglob("*.py"))
+    flags = " ".join(f"--ffn_file={path}" for path in copies)
+    return f"; to use the code that it was trained with, add {flags}" if copies else ""
 
 
 def config_of(checkpoint: dict[str, Any]) -> Config:
@@ -98,12 +115,55 @@ def load_weights(model: Model, checkpoint: dict[str, Any]) -> None:
     weights = dict(checkpoint["model"])
     for name, packed in checkpoint.get("packed", {}).items():
         weights[name] = unpack(packed, checkpoint["config"]["weight_bits"])
-    formats.match_old_multipliers(model, weights)
+    old_formats.match_old_multipliers(model, weights)
     try:
         model.load_state_dict(weights)
     except RuntimeError as error:
         cause = str(error).splitlines()[1].strip()
-        raise ValueError(f"the model file has changed since this checkpoint: {cause}") from error
+        cause = f"the model file has changed since this checkpoint: {cause.rstrip('.')}"
+        raise ValueError(cause + _where_its_code_is(checkpoint)) from error
     # A layer that follows a schedule may keep, in evaluation, the state of its last training step.
     model.set_step(max(checkpoint["step"] - 1, 0))
     model.set_step(None)
+
+
+# ---- Which code a checkpoint may run ----
+
+
+def vouched_for(
+    checkpoint: dict[str, Any], files: str | Sequence[str], named_model: str = ""
+) -> dict[str, Any]:
+    """The checkpoint, with its model file and its guests taken from `files`, which the user named.
+
+    A checkpoint may come from anyone, so we never import a file just because it names one.
+    """
+    files = [files] if isinstance(files, str) else [str(file) for file in files]
+    files = [file for file in files if file]
+    config = checkpoint["config"]
+    name = model_files.model_name(config["model"])
+    model_copies = [file for file in files if Path(file).name == f"model_{name}.py"]
+    model = model_copies[0] if model_copies else config["model"]
+    if not model_copies and model != named_model and model_files.model_path(model).parent != TOP:
+        cause = f"this model is code in model_{name}.py, which a checkpoint never runs"
+        remedy = f"add --ffn_file={os.path.relpath(model_files.model_path(model))}"
+        raise ValueError(f"{cause}; if you trust that file, {remedy}")
+
+    def relocated(spec: Spec) -> Any:
+        place = place_of(spec)
+        if not place or model_files.is_built_in(place):
+            return spec.get("kind")
+        stored_hash = checkpoint["ffn_hashes"].get(place)
+        same_code = [file for file in files if model_files.place_hash(file) == stored_hash]
+        same_name = [file for file in files if Path(file).name == Path(place).name]
+        layer_files = [file for file in files if file not in model_copies]
+        only_choice = layer_files if len(layer_files) == 1 else []
+        found = same_code or same_name or only_choice
+        if not found:
+            cause = f"this model's layer is code in {place!r}, which a checkpoint never runs"
+            raise ValueError(f"{cause}; if you trust that file, name it with --ffn_file")
+        return found[0] + spec["kind"].removeprefix(place)
+
+    model_args = dict(config["model_args"])
+    if "ffn" in model_args:
+        model_args["ffn"] = model_files.with_kinds(model_args["ffn"], relocated)
+    return checkpoint | {"config": config | {"model": model, "model_args": model_args}}

@@ -4,20 +4,23 @@ They come from four places, and a later one overrides an earlier one: the defaul
 file, one of that file's arms, and the flags.
 """
 
+import ast
 import difflib
 import inspect
+import json
 import math
 import os
 import runpy
+import sys
 import typing
 from dataclasses import dataclass, field, fields
 from pathlib import Path
+from types import UnionType
 from typing import Any, Literal
 
 from nanopoly import TOP
 from nanopoly.errors import warn
-from nanopoly.models import BUILT_IN, model_file
-from nanopoly.values import convert
+from nanopoly.model_files import BUILT_IN, model_file, name_of
 
 TABLES = (".csv", ".tsv")
 ROW_FILES = (".jsonl", ".ndjson", ".jl", ".json", *TABLES)  # the endings of files that hold rows
@@ -40,7 +43,6 @@ class Config:
     model: str = "triplu"  # the file model_NAME.py: triplu, shapes, pyramid, or a copy of your own
     init_from: str = "scratch"  # or "resume", or a run folder or checkpoint to fine-tune
     seed: int = 1  # fixes the initial weights, the batches and dropout
-    ffn_init: Literal["auto", "own", "model"] = "auto"  # model: overrule an FFN's initialisation
     ffn_file: str | list[str] = ""  # the code of a checkpoint's own layer, to fine-tune it
     model_args: dict[str, Any] = field(default_factory=dict)  # every other key goes to GPTConfig
 
@@ -50,6 +52,7 @@ class Config:
     block_size: int = 128
     gradient_accumulation_steps: int = 1  # a step sees this many batches, over all processes
     even_batches: bool = False  # read all of the text equally often, and not at random
+    short_windows: float = 0.0  # in this first share of the steps, cut each window into four
 
     # The optimizer
     optimizer: Literal["adamw", "muon"] = "adamw"  # Muon takes only the blocks' matrices
@@ -103,6 +106,15 @@ class Config:
             raise ValueError("activation_bits must be 0 (off) or 2 to 16")
         if self.value_dropout >= 1:
             raise ValueError(f"value_dropout must be below 1, not {self.value_dropout}")
+        if self.short_windows > 1:
+            raise ValueError(f"short_windows must be from 0 to 1, not {self.short_windows}")
+        if self.short_windows and self.block_size % 4:
+            raise ValueError("short_windows cuts a window into four, so 4 must divide block_size")
+
+    @property
+    def ffn(self) -> Any:
+        """The model's `ffn` setting, whether it was given or not."""
+        return self.model_args.get("ffn", model_file(self.model).GPTConfig.ffn)
 
 
 # What a config file may say to study.py. A single run passes over these.
@@ -175,9 +187,10 @@ def training_keys() -> dict[str, Any]:
 
 def _model_keys(model: str) -> dict[str, Any]:
     """The type of each key of that model's GPTConfig, but for those that the run fills in."""
-    types = typing.get_type_hints(model_file(model).GPTConfig)
-    filled_in = {"vocab_size", *training_keys()}
-    return {key: hint for key, hint in types.items() if key not in filled_in}
+    config_class = model_file(model).GPTConfig
+    types = typing.get_type_hints(config_class)
+    keys = [key.name for key in fields(config_class) if key.init]
+    return {key: types[key] for key in keys if key not in ("vocab_size", *training_keys())}
 
 
 def _overlay(earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
@@ -246,6 +259,53 @@ def _settings_among(names: dict[str, Any]) -> dict[str, Any]:
             continue
         settings[name] = convert(name, value, STUDY_KEYS[name]) if name in STUDY_KEYS else value
     return settings
+
+
+# ---- Values ----
+
+
+def convert(key: str, value: Any, hint: Any) -> Any:
+    """`value` as plain data of the type `hint`. A flag's text is parsed if need be."""
+    if isinstance(value, Path):
+        value = str(value)
+    if isinstance(value, range):
+        value = list(value)
+    is_name = key == "text_field" and not str(value).startswith("[")  # a column may be called 2024
+    if isinstance(value, str) and hint is not str and not is_name:
+        value = _parse(value)
+    try:  # what survives JSON can be stored in a checkpoint
+        value = json.loads(json.dumps(value, default=name_of if key == "ffn" else None))
+    except TypeError as error:
+        raise ValueError(f"{key} must be plain numbers, text, lists or dicts: {error}") from error
+
+    is_union = typing.get_origin(hint) in (typing.Union, UnionType)
+    for option in typing.get_args(hint) if is_union else [hint]:
+        kind = typing.get_origin(option) or option
+        if kind is Any or kind is type(value):
+            return value
+        if kind is Literal and value in typing.get_args(option):
+            return value
+        if kind is float and type(value) is int and abs(value) <= sys.float_info.max:
+            return float(value)
+        if kind is int and type(value) is float and value.is_integer():  # --max_iters=1e3
+            return int(value)
+        if kind is bool and value in (0, 1):
+            return bool(value)
+        if getattr(kind, "__name__", "") in ("tuple", "Sequence") and type(value) is list:
+            return value
+    expected = getattr(hint, "__name__", "") if type(hint) is type else str(hint)
+    expected = expected.replace("typing.", "").replace("Literal", "one of ")
+    raise ValueError(f"{key} must be {expected}, not {value!r}")
+
+
+def _parse(text: str) -> Any:
+    word = text.lower() if text.lower() in ("true", "false") else text
+    for parser in (json.loads, ast.literal_eval):
+        try:
+            return parser(word)
+        except (ValueError, SyntaxError, TypeError):
+            continue
+    return None if text.lower() == "none" else text
 
 
 # ---- Mistakes ----

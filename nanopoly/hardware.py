@@ -1,23 +1,31 @@
-"""The machine under a run: its device, its precision, and whether it compiles."""
+"""The machine under a run: its device and precision, compiling, torch's settings, and torchrun."""
 
+import gc
 import importlib.util
 import os
+import random
 import re
 import shutil
 import sys
 import sysconfig
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import (
+    AbstractContextManager,
+    ExitStack,
+    contextmanager,
+    nullcontext,
+    redirect_stdout,
+)
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from nanopoly.configurator import Config
-from nanopoly.processes import rank_and_world
 
 # Past either of these, a CPU run lasts the minutes that it takes to earn back compiling.
 _MANY_TOKENS = 2e6
@@ -159,16 +167,38 @@ def keep_freed_memory() -> None:
     torch.empty(30 * 2**20, dtype=torch.uint8)
 
 
+# ---- Torch's settings and the random generators, which we leave as we found them ----
+
+
 @contextmanager
-def repeatable(device: torch.device) -> Iterator[None]:
+def seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """Seed every random generator that a layer may use, for this block only."""
+    with ExitStack() as restore:
+        restore.callback(random.setstate, random.getstate())
+        restore.callback(np.random.set_state, np.random.get_state())
+        restore.callback(torch.set_rng_state, torch.get_rng_state())
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
+        torch.default_generator.manual_seed(seed)  # the CPU's part of torch.manual_seed
+        if device.type != "cpu":
+            restore.enter_context(torch.random.fork_rng([device], device_type=device.type))
+            torch.get_device_module(device).manual_seed(seed)
+        yield
+
+
+@contextmanager
+def repeatable(device: torch.device, empty_tensors_hold_nan: bool = False) -> Iterator[None]:
     """Without this, a compiled model's CPU threads add up an embedding's gradient in any order."""
-    before = torch.get_deterministic_debug_mode()
-    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
-    torch.set_deterministic_debug_mode("warn" if device.type == "cpu" else before)
+    settings: Any = torch.utils.deterministic
+    mode = torch.get_deterministic_debug_mode()
+    fills = settings.fill_uninitialized_memory
+    torch.set_deterministic_debug_mode("warn" if device.type == "cpu" else mode)
+    settings.fill_uninitialized_memory = empty_tensors_hold_nan
     try:
         yield
     finally:
-        torch.set_deterministic_debug_mode(before)
+        torch.set_deterministic_debug_mode(mode)
+        settings.fill_uninitialized_memory = fills
 
 
 @contextmanager
@@ -188,3 +218,46 @@ def tf32(device: torch.device, allowed: bool) -> Iterator[None]:
                 restore.callback(setattr, switch, "allow_tf32", parts[0].fp32_precision == "tf32")
                 switch.allow_tf32 = allowed
         yield
+
+
+# ---- The processes that torchrun starts ----
+
+
+@contextmanager
+def joined(device: torch.device) -> Iterator[None]:
+    """Join the other processes, if torchrun started this one. Only the first of them prints."""
+    if "RANK" not in os.environ:
+        yield
+        return
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    with ExitStack() as stack:
+        stack.callback(dist.destroy_process_group)
+        if dist.get_rank() > 0:
+            nowhere = stack.enter_context(open(os.devnull, "w"))
+            stack.enter_context(redirect_stdout(nowhere))
+        try:
+            yield
+        except (SystemExit, FloatingPointError):  # these stop all the processes at the same step
+            _wait_for_the_others()
+            raise
+        _wait_for_the_others()
+
+
+def _wait_for_the_others() -> None:
+    """Torchrun kills every process once one has failed, and the first may still be saving."""
+    gc.collect()  # frees DistributedDataParallel, whose threads must not outlive the group
+    dist.barrier()
+
+
+def rank_and_world() -> tuple[int, int]:
+    """This process's number, and how many processes there are."""
+    return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+
+
+def mean_over_processes(values: torch.Tensor) -> torch.Tensor:
+    if not dist.is_initialized():
+        return values
+    dist.all_reduce(values)
+    return values / dist.get_world_size()

@@ -18,7 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nanopoly.models import model_file
+from nanopoly.model_files import model_file
 
 _ONE, _LIMIT = 2**12, 2**23  # of values
 _FINE = 2**24  # what stands for 1 in a multiplier

@@ -6,15 +6,18 @@ A run's folder holds:
     metrics.jsonl  a line for each evaluation
     result.json    how the run ended
     packed.pt      best.pt in few bits, if quantize.py has been run
+    model_code/    a copy of the model file and of any layer's file, as they were trained
 """
 
 import copy
 import json
 import math
+import signal
 import sys
+import threading
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -26,20 +29,21 @@ from torch import Tensor
 from torch.optim import Optimizer
 from tqdm import tqdm
 
-from nanopoly import guests, hardware, processes, reporting, sources
-from nanopoly.build import Model, build_model
-from nanopoly.causality import check_before_training, refuse_reading_ahead
-from nanopoly.checkpoint import load_checkpoint, load_weights, save_checkpoint
+from nanopoly import code_hashes, hardware, model_files, reporting
+from nanopoly.build import Model
+from nanopoly.causality import check_before_training, refuse_reading_ahead, undone
+from nanopoly.checkpoint import CODE_COPY, load_checkpoint, load_weights, save_checkpoint
+from nanopoly.configurator import Config
 from nanopoly.data.dataset import Dataset, read_with
+from nanopoly.errors import is_ours
 from nanopoly.few_bits import with_few_bits
 from nanopoly.files import locked, save_json, set_aside, write_atomically
 from nanopoly.hardware import Machine
-from nanopoly.optimizers import describe_layers
 from nanopoly.scoring import capped, score
 from nanopoly.start import Start, changes_since, full_config
-from nanopoly.trial import undone
 
 RUN_FILES = ["ckpt.pt", "best.pt", "metrics.jsonl", "result.json", "loss.png", "*packed.pt"]
+RUN_FILES += [CODE_COPY]
 _MOST_COMPILING_STEPS = 8  # a model that needs more will probably need one at every step
 _GPU_READ_INTERVAL = 10  # reading a number from a GPU waits for it, so we do that only this often
 
@@ -53,16 +57,15 @@ def open_run(
     data.require_block(config.block_size)
     run = Run(start, data, model, optimizers, machine)
     print(f"{run.n_parameters:,} parameters on {machine}")
-    for line in describe_layers(model, optimizers, config):
+    for line in reporting.describe_parameters(model, optimizers, config):
         print(line)
-    run.check_model(start.saved)
+    run.check_model()
     hardware.keep_freed_memory()
 
     with ExitStack() as stack:
         if machine.rank == 0:
             stack.enter_context(locked(run.folder, "run"))
-            if config.wandb_log:
-                run.wandb = stack.enter_context(reporting.wandb_run(config))
+        stack.enter_context(hardware.seeded(config.seed, machine.device))
         stack.enter_context(hardware.repeatable(machine.device))
         stack.enter_context(hardware.tf32(machine.device, allowed=True))
         if not machine.why_uncompiled:
@@ -72,6 +75,9 @@ def open_run(
         else:
             run.begin(start.saved)
         start.saved = None  # so that its memory is freed
+        if config.wandb_log and machine.rank == 0:
+            run.wandb = stack.enter_context(reporting.wandb_run(config, run.progress.wandb_id))
+            run.progress.wandb_id = run.wandb.id
 
         try:
             with run.watching_the_loop():
@@ -104,10 +110,11 @@ class _Progress:
     best: dict[str, Any] = field(default_factory=dict)  # the line that belongs to best.pt
     origin: str = ""  # as in Start
     is_evaluating: bool = False  # if this is saved as True, an evaluation failed and is still owed
+    wandb_id: str | None = None
 
 
 class Run:
-    """The loop uses `step`, `counted`, `log`, `evaluate` and `exit_if_asked`."""
+    """The loop uses `step`, `update`, `log`, `evaluate` and `exit_if_asked`."""
 
     def __init__(
         self, start: Start, data: Dataset, model: Model, optimizers: list, machine: Machine
@@ -121,16 +128,16 @@ class Run:
         self.n_parameters = sum(p.numel() for p in model.parameters())
         # The code is hashed now, since a file may be edited while the run goes on.
         self.code = start.code()
-        self.ffn_hashes = guests.hashes(self.config)
+        self.ffn_hashes = model_files.place_hashes(self.config.ffn)
+        self.model_code = _model_code(self.config)
         self.files_read: dict[str, str] = {}
         self.progress = _Progress(start.identity(data, self.code), origin=start.origin)
         self.result: dict[str, Any] = {}
         self.saved_step = 0
         self.wandb: Any = None
 
-        self.current_step = 0  # the one that the loop is in
-        self.begun: set[Optimizer] = set()  # the optimizers that have begun this step's update
-        self.ended: set[Optimizer] = set()  # and those that have ended it
+        self.is_updating = False  # while it is, the weights belong to no step
+        self.gradients: dict[str, Tensor] = {}  # any that the last step left for a later one
         self.unread: dict[int, Tensor] = {}  # the losses that are still on the device, by step
         self.step_times = deque[float](maxlen=self.config.log_interval)  # the latest ones
         self.compiling_steps = 0
@@ -140,12 +147,15 @@ class Run:
         """How many steps are done."""
         return self.progress.step
 
-    def counted(self, steps: Iterable[int]) -> Iterator[int]:
-        """Yield the steps. One is done when every optimizer has stepped, or the loop moves on."""
-        for step in steps:
-            self.current_step = step
-            yield step
-            self._count_step()
+    @contextmanager
+    def update(self, step: int) -> Iterator[None]:
+        """The loop changes the weights inside this block. When it ends, the step is done."""
+        self.is_updating = True
+        yield
+        parameters = self.model.named_parameters()
+        self.gradients = {name: p.grad.clone() for name, p in parameters if p.grad is not None}
+        self._count_step(step)
+        self.is_updating = False
 
     def log(self, step: int, loss: Tensor, gradient_norm: Tensor) -> None:
         """Keep a step's loss for `train_loss`, and print it every `log_interval` steps."""
@@ -204,38 +214,46 @@ class Run:
             if self.machine.device.type != "cpu" and self.step % _GPU_READ_INTERVAL:
                 return
             votes = torch.tensor(float(is_asked), device=self.machine.device)
-            is_asked = processes.mean_over_processes(votes).item() > 0
+            is_asked = hardware.mean_over_processes(votes).item() > 0
         if is_asked and self.step < self.config.max_iters:
             sys.exit(128 + max(self.signals, default=0))
 
     # ---- How a run starts ----
 
-    def check_model(self, saved: dict[str, Any] | None) -> None:
-        """Try a second copy of the model, and note the files that its layers read."""
-        spare = build_model(self.config, self.model.config.vocab_size, saved)
-        with sources.noting_files_read() as files_read, torch.compiler.set_stance("force_eager"):
-            check_before_training(spare, self.config.max_iters)
-        hashes = sources.file_hashes(self.model.files_read | files_read)
-        self.files_read = {path: h for path, h in hashes.items() if h not in self.code.values()}
+    def check_model(self) -> None:
+        """Try the model, and note the files that its layers have read."""
+        config = self.config
+        with code_hashes.noting_files_read() as read, torch.compiler.set_stance("force_eager"):
+            check_before_training(self.model, config.max_iters)
+        read |= self.model.files_read | model_files.files_read_on_import(config.model, config.ffn)
+        self.files_read = {path: h for path, h in read.items() if h not in self.code.values()}
 
     def begin(self, source: dict[str, Any] | None) -> None:
         """Start afresh, or fine-tune the checkpoint `source`."""
         if source:
-            known = len(source["tokenizer"]["tokens"])
-            new = self.model.config.vocab_size - known
-            weights = dict(source["model"])
-            for name, fresh in self.model.state_dict().items():
-                # In the embedding and the head, new tokens keep their newly initialised rows.
-                if name in weights and new and fresh.shape[:1] == (known + new,):
-                    weights[name] = torch.cat([weights[name], fresh[len(weights[name]) :].cpu()])
-            load_weights(self.model, source | {"model": weights})
-            print(f"fine-tuning {self.config.init_from}, in its own shape, with {new} new tokens")
+            self._load_to_fine_tune(source)
             self.progress.is_evaluating = True  # the starting weights may stay the best
         if self.machine.rank == 0:
             set_aside(self.folder, RUN_FILES)
 
+    def _load_to_fine_tune(self, source: dict[str, Any]) -> None:
+        n_new = len(self.data.tokenizer.tokens) - len(source["tokenizer"]["tokens"])
+        block_sizes = source["config"]["block_size"], self.config.block_size
+        weights = dict(source["model"])
+        for name, fresh in self.model.state_dict().items():
+            if name not in weights or fresh.dim() == 0:
+                continue
+            old = weights[name]
+            if (len(old), len(fresh)) == block_sizes:  # the positions of a shorter window
+                weights[name] = old[: len(fresh)]
+            if n_new and len(fresh) == self.model.config.vocab_size:
+                # In the embedding and the head, new tokens keep their newly initialised rows.
+                weights[name] = torch.cat([weights[name], fresh[len(weights[name]) :].cpu()])
+        load_weights(self.model, source | {"model": weights})
+        print(f"fine-tuning {self.config.init_from}, in its own shape, with {n_new} new tokens")
+
     def resume(self, saved: dict[str, Any]) -> None:
-        changes = changes_since(saved, self.config, self.data, self.model, self.code)
+        changes = changes_since(saved, self.config, self.data, self.code)
         print(f"resuming from step {saved['step']}", *changes.values(), sep="; ")
         load_weights(self.model, saved)
         for optimizer, state in zip(self.optimizers, saved["optimizers"]):
@@ -244,11 +262,14 @@ class Run:
                 optimizer.load_state_dict(state | {"param_groups": groups})
             else:
                 print(f"{type(optimizer).__name__} starts afresh: its parameters' roles changed")
+        self.gradients = saved["gradients"]
+        for name, gradient in self.gradients.items():
+            self.model.get_parameter(name).grad = gradient.to(self.machine.device, copy=True)
 
         identity = self.progress.identity
         self.progress = _Progress(**saved["progress"])
         self.saved_step = saved["step"]
-        if self.progress.identity != identity or sources.changed_files(saved["files_read"]):
+        if self.progress.identity != identity or code_hashes.changed_files(saved["files_read"]):
             self.progress.identity = None
         if "eval_tokens" in changes:  # only scores of the same text can be compared
             scores = self._score_best("val")
@@ -258,11 +279,7 @@ class Run:
     def watching_the_loop(self) -> Iterator[None]:
         with ExitStack() as self.until_loop_ends:
             enter = self.until_loop_ends.enter_context
-            self.signals = enter(processes.deferred_signals())
-            # The hooks are removed afterwards, or they would keep the model and its data alive.
-            for optimizer in self.optimizers:
-                enter(optimizer.register_step_pre_hook(self._update_begins))
-                enter(optimizer.register_step_post_hook(self._update_ends))
+            self.signals = enter(_deferred_signals())
             hidden = True if self.machine.rank > 0 else None  # None shows it on a terminal only
             total = self.config.max_iters
             self.bar = enter(tqdm(total=total, initial=self.step, leave=False, disable=hidden))
@@ -274,21 +291,9 @@ class Run:
 
     # ---- Counting steps ----
 
-    def _update_begins(self, optimizer: Optimizer, *_: Any) -> None:
-        self.begun.add(optimizer)
-
-    def _update_ends(self, optimizer: Optimizer, *_: Any) -> None:
-        self.ended.add(optimizer)
-        if len(self.ended) == len(self.optimizers):
-            self._count_step()
-
-    def _count_step(self) -> None:
-        self.begun.clear()
-        self.ended.clear()
-        if self.step > self.current_step:  # it has been counted already
-            return
-        self.bar.update(self.current_step + 1 - self.step)
-        self.progress.step = self.current_step + 1
+    def _count_step(self, step: int) -> None:
+        self.bar.update(step + 1 - self.step)
+        self.progress.step = step + 1
         seconds = self._lap()
         if hardware.graphs_compiled() == self.graphs:
             self.progress.seconds += seconds
@@ -310,7 +315,7 @@ class Run:
 
     def _read_losses(self) -> None:
         unread, self.unread = self.unread, {}
-        values = processes.mean_over_processes(torch.stack(list(unread.values()))).tolist()
+        values = hardware.mean_over_processes(torch.stack(list(unread.values()))).tolist()
         for step, value in zip(unread, values):
             if not math.isfinite(value):
                 self.progress.step = step
@@ -357,7 +362,7 @@ class Run:
             return
         contents = dict(
             model=self.model.state_dict(),
-            config=full_config(self.config, self.model),
+            config=full_config(self.config),
             tokenizer=self.data.tokenizer.to_dict(),
             data=dict(folder=str(self.data.folder.resolve()), fingerprint=self.data.fingerprint),
             reading=read_with(self.config.dataset),  # for evaluate.py
@@ -365,18 +370,25 @@ class Run:
             code=self.code,
             files_read=self.files_read,
             ffn_hashes=self.ffn_hashes,
-            roles={name: vars(role) for name, role in self.model.roles.items()},
+            roles=self.model.roles,
             step=self.step,
         )
+        for name, code in self.model_code.items():
+            path = self.folder / CODE_COPY / name
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with write_atomically(path) as file:
+                file.write(code)
+        self.model_code = {}  # once is enough
         # best.pt goes first. After a crash between the two files, resuming writes it again.
         if self.progress.best.get("step") == self.step:
             save_checkpoint(self.folder / "best.pt", **contents)
             set_aside(self.folder, ["packed.pt"])  # it holds the weights that were best before
-        optimizers = [optimizer.state_dict() for optimizer in self.optimizers]
-        progress = asdict(self.progress)
-        save_checkpoint(
-            self.folder / "ckpt.pt", **contents, optimizers=optimizers, progress=progress
+        to_resume = dict(
+            optimizers=[optimizer.state_dict() for optimizer in self.optimizers],
+            gradients=self.gradients,
+            progress=asdict(self.progress),
         )
+        save_checkpoint(self.folder / "ckpt.pt", **contents, **to_resume)
         self.saved_step = self.step
         set_aside(self.folder, ["result.json"])  # it is there if a finished run is being extended
         self._write_metrics()
@@ -389,7 +401,7 @@ class Run:
 
     def rescue(self) -> None:
         """Save after an exception. Under torchrun, it may have struck this process alone."""
-        if self.begun:
+        if self.is_updating:
             print(f"stopped halfway through an update; the last save is of step {self.saved_step}")
             return
         self.progress.recent_losses += [loss.item() for loss in self.unread.values()]
@@ -433,3 +445,43 @@ class Run:
             print(advice)
         if self.config.plot:
             reporting.plot_losses(progress.history, self.folder / "loss.png")
+
+
+def _model_code(config: Config) -> dict[Path, bytes]:
+    """The files of the model and its layers, with the user's own files that those import."""
+    code = {}
+    for top in model_files.files_of(config.model, config.ffn):
+        top = top.resolve()
+        for file in code_hashes.imported([top]):
+            if file == top or (file.is_relative_to(top.parent) and not is_ours(file)):
+                # Two layers' files may have one name, in different folders.
+                home = Path.cwd() if top.is_relative_to(Path.cwd()) else top.parent
+                home = top.parent if CODE_COPY in top.parts else home
+                code[file.relative_to(home)] = file.read_bytes()
+    return code
+
+
+@contextmanager
+def _deferred_signals() -> Iterator[list[int]]:
+    """Collect Ctrl-C, SIGTERM and a closed terminal, so that the loop can end its step and save.
+
+    A second Ctrl-C stops at once. A second SIGTERM does not, because a scheduler's single SIGTERM
+    reaches torchrun's workers twice.
+    """
+    received: list[int] = []
+
+    def note(number: int, frame: object) -> None:
+        if number == signal.SIGINT and number in received:
+            raise KeyboardInterrupt
+        received.append(number)
+
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    # Under nohup, a closed terminal is ignored, and must stay so.
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        numbers.append(signal.SIGHUP)
+    with ExitStack() as restore:
+        if threading.current_thread() is threading.main_thread():  # no other may handle signals
+            for number in numbers:
+                earlier_handler = signal.signal(number, note)
+                restore.callback(signal.signal, number, earlier_handler)
+        yield received

@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from nanopoly.data.tokenizer import Tokenizer
-from nanopoly.processes import rank_and_world
+from nanopoly.hardware import rank_and_world
 
 _BATCH_TOKENS = 2048
 _BATCH_LOGITS = 2**22  # with a large vocabulary, the logits are what fills the memory

@@ -1,18 +1,18 @@
 """Where a run starts, and whether it is the same run as one that is stored."""
 
 import json
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
-from nanopoly import TOP, guests, hardware, sources
-from nanopoly.build import Model
-from nanopoly.checkpoint import config_of, load_checkpoint
+from nanopoly import TOP, code_hashes, hardware, model_files
+from nanopoly.checkpoint import config_of, load_checkpoint, vouched_for
 from nanopoly.configurator import Config
 from nanopoly.data.dataset import Dataset, short_hash
 from nanopoly.data.tokenizer import Tokenizer
 from nanopoly.errors import warn
 from nanopoly.files import load_json
+from nanopoly.model_files import model_name
 
 # These keys change no outcome, or change it only through the data or weights, which are hashed.
 _NOT_IN_IDENTITY = {
@@ -49,7 +49,7 @@ class Start:
 
 
 def code_of(config: Config, script: Path = TOP / "train.py") -> dict[str, str]:
-    return sources.hashes([script, *guests.files_of(config)])
+    return code_hashes.hashes([script, *model_files.files_of(config.model, config.ffn)])
 
 
 def starting_point(config: Config, script: str | Path) -> Start:
@@ -73,8 +73,10 @@ def _load_to_resume(start: Start) -> None:
     start.earlier_data = saved["data"]
     if saved["tokenizer"]["kind"] != "char":  # BPE, if prepared again, may learn other merges
         start.tokenizer = Tokenizer.from_dict(saved["tokenizer"])
-    if config.ffn_file and not start.origin:  # the layer's file may have moved
-        saved = guests.vouched_for(saved, config.ffn_file, config.model)
+    if config.ffn_file and not start.origin:  # the code may have moved, or be the run's own copy
+        asked = vouched_for(saved | {"config": vars(config)}, config.ffn_file, config.model)
+        start.config = Config(**asked["config"])
+        saved = vouched_for(saved, config.ffn_file, config.model)
     start.saved = saved
 
 
@@ -93,20 +95,27 @@ def _load_to_fine_tune(start: Start) -> None:
 
 
 def _take_shape_from_checkpoint(start: Start) -> None:
-    """A fine-tuned model keeps all its settings but dropout, which comes from the config."""
+    """A fine-tuned model keeps its settings, but for dropout and, where it can, block_size."""
     assert start.saved is not None
     config = start.config
-    old = config_of(guests.vouched_for(start.saved, config.ffn_file, config.model))
+    old = config_of(vouched_for(start.saved, config.ffn_file, config.model))
     model_args = old.model_args | {"dropout": config.model_args.get("dropout", 0.0)}
-    kept = model_args | dict(model=old.model, block_size=old.block_size)
-    asked = config.model_args | dict(model=config.model, block_size=config.block_size)
+    block_size = old.block_size
+    # Learned positions can be cut short, but there are none for later places.
+    can_resize = config.block_size < old.block_size or old.model_args.get("rotary")
+    if can_resize and config.init_from != "resume":
+        block_size = config.block_size
+    kept = (
+        _model_defaults(old) | model_args | dict(model=model_name(old.model), block_size=block_size)
+    )
+    asked = config.model_args | dict(model=model_name(config.model), block_size=config.block_size)
     overruled = [key for key in asked if kept.get(key) != asked[key]]
     if overruled:
         warn(f"fine-tuning keeps its model's shape, so {', '.join(overruled)} will have no effect")
     start.config = replace(
         config,
         model=old.model,
-        block_size=old.block_size,
+        block_size=block_size,
         model_args=model_args,
         weight_bits=config.weight_bits or old.weight_bits,
         activation_bits=config.activation_bits or old.activation_bits,
@@ -116,7 +125,7 @@ def _take_shape_from_checkpoint(start: Start) -> None:
 
 
 def changes_since(
-    saved: dict[str, Any], config: Config, data: Dataset, model: Model, code: dict[str, str]
+    saved: dict[str, Any], config: Config, data: Dataset, code: dict[str, str]
 ) -> dict[str, str]:
     """What differs from the checkpoint, in words. A change that a run cannot survive is refused."""
     if saved["data"]["fingerprint"] != data.fingerprint:
@@ -125,22 +134,27 @@ def changes_since(
             f"tokens that {saved['config']['dataset']} did); restore it, or give "
             f"--dataset={saved['data']['folder']}"
         )
-    # A setting that is newer than the run was at its default. A dataclass keeps those on its class.
-    model_defaults = vars(type(model.config))
-    before = {key: x for key, x in model_defaults.items() if isinstance(x, int | float)}
-    before |= _flat(vars(Config()) | saved["config"])
-    now = _flat(full_config(config, model))
+    # A setting that is newer than the run was at its default.
+    before = _model_defaults(config) | _flat(vars(Config()) | saved["config"])
+    now = _flat(full_config(config))
     changes = {
         key: f"{key} was {before[key]!r} and is now {now[key]!r}"
         for key in now
         if key in before and key != "init_from" and before[key] != now[key]
     }
-    refused = [changes[key] for key in changes if key in _FIXED or key in vars(model.config)]
+    model_keys = [key.name for key in fields(model_files.model_file(config.model).GPTConfig)]
+    refused = [changes[key] for key in changes if key in _FIXED or key in model_keys]
     if refused:
         raise ValueError(f"cannot resume: {'; '.join(refused)}. Repeat the run's own settings")
+    rows = before["batch_size"] * before["gradient_accumulation_steps"]
+    if config.even_batches and rows != config.batch_size * config.gradient_accumulation_steps:
+        cause = "cannot resume: with even_batches, a step of another size would lose its place"
+        raise ValueError(f"{cause}; keep batch_size × gradient_accumulation_steps at {rows}")
     if saved["step"] > config.max_iters:
         raise ValueError(f"cannot resume: it is at step {saved['step']}; raise --max_iters")
-    edited = sources.edited(saved["code"], code) + sources.changed_files(saved["files_read"])
+    edited = code_hashes.edited(saved["code"], code) + code_hashes.changed_files(
+        saved["files_read"]
+    )
     if edited:
         changes["code"] = f"{', '.join(edited)} changed since"
     return changes
@@ -150,17 +164,26 @@ def _flat(stored: dict[str, Any]) -> dict[str, Any]:
     """A run's settings and its model's, in one dict."""
     settings = stored["model_args"] | stored
     del settings["model_args"]
+    settings["model"] = model_name(settings["model"])
     # A notebook's class gets a ' after its name each time that it is defined again.
     settings["ffn"] = json.loads(json.dumps(settings.get("ffn")).replace("'", ""))
     return settings
 
 
-def full_config(config: Config, model: Model) -> dict[str, Any]:
-    """The config as plain data. The model's defaults are written out, in case they ever change."""
-    stored = asdict(config)
-    model_args = {key: value for key, value in asdict(model.config).items() if key not in stored}
-    del model_args["vocab_size"]
-    return json.loads(json.dumps(stored | {"model_args": model_args}))
+def full_config(config: Config) -> dict[str, Any]:
+    """The settings as they were given. The model's defaults are added, in case they ever change."""
+    model_args = _model_defaults(config) | config.model_args
+    return json.loads(json.dumps(asdict(config) | {"model_args": model_args}))
+
+
+def _model_defaults(config: Config) -> dict[str, Any]:
+    """Those that a checkpoint can hold, so not a default that is a function."""
+    defaults = {}
+    for key in fields(model_files.model_file(config.model).GPTConfig):
+        is_plain = isinstance(key.default, int | float | str | None)
+        if key.init and is_plain and key.name not in ("vocab_size", *vars(config)):
+            defaults[key.name] = key.default
+    return defaults
 
 
 def stored_result(folder: Path, identity: str | None) -> dict[str, Any] | None:
@@ -168,7 +191,7 @@ def stored_result(folder: Path, identity: str | None) -> dict[str, Any] | None:
     if not (identity and (folder / "result.json").exists()):
         return None
     result = load_json(folder / "result.json", "identity", "status", "best", "history")
-    if result["identity"] != identity or sources.changed_files(result["files_read"]):
+    if result["identity"] != identity or code_hashes.changed_files(result["files_read"]):
         return None
     return result
 
@@ -182,4 +205,4 @@ def can_resume(folder: Path, identity: str | None) -> bool:
     except ValueError:  # it is missing or damaged, and a new run will set it aside
         return False
     is_same = saved.get("progress", {}).get("identity") == identity
-    return is_same and not sources.changed_files(saved["files_read"])
+    return is_same and not code_hashes.changed_files(saved["files_read"])

@@ -21,7 +21,7 @@ from nanopoly import TOP, bench
 from nanopoly.configurator import Config
 from nanopoly.errors import run_command
 from nanopoly.hardware import choose_device, why_not_compile
-from nanopoly.models import model_file
+from nanopoly.model_files import model_file
 
 
 def compare(device: str, layer_name: str) -> str:

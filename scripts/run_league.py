@@ -18,10 +18,10 @@ import torch
 import bench
 import study
 from nanopoly import TOP
+from nanopoly.command_line import parse_flags
 from nanopoly.configurator import load_config
 from nanopoly.errors import run_command
 from nanopoly.files import load_json, save_json
-from nanopoly.flags import parse_flags
 from nanopoly.lab.study.report import best_arms, best_value
 
 _RESULTS = TOP / "results"
@@ -55,7 +55,7 @@ def _settings(stage: str) -> dict[str, Any]:
     rate, scale = ({arm: best_value(t[arm]) for arm in t} for t in first["tuning"].values())
     settings = dict(base=_RULES, seeds=[1, 2, 3, 4, 5]) | _FINALS.get(stage, {})
     ffns = rules["entrants"](settings.get("n_embd", 96))
-    arms = {arm: dict(ffn=ffns[arm] | dict(rescale=scale[arm])) for arm in ffns}
+    arms = {arm: dict(ffn=ffns[arm] | dict(rescale=scale[arm]), ffn_init="model") for arm in ffns}
     if stage == "seconds":
         timed = load_json(_RESULTS / "league/step_ms.json")["steps"]
         ms = {arm: min(by_mode.values()) for arm, by_mode in timed.items()}

@@ -1,10 +1,9 @@
-"""Layers as other people write them. tests/test_roles.py trains them as guests."""
+"""Layers as other people write them. Stored checkpoints name Llama, Apart, Transposed and Halves."""
 
 import math
 
 import numpy as np
 import torch
-import torch.utils.checkpoint
 from torch import nn
 from torch.nn import functional as F
 
@@ -17,17 +16,28 @@ def bare(*shape):
     return nn.Parameter(torch.randn(shape) / math.sqrt(shape[-1]))
 
 
-# ---- One SwiGLU, in many spellings ----
+# ---- SwiGLU ----
 
 
-class Fused(nn.Module):
-    def __init__(self, n, hidden):
+class Twin(nn.Module):
+    def __init__(self, n, hidden=None):
         super().__init__()
-        self.c_fc, self.c_proj = linear(n, 2 * hidden), linear(hidden, n)
+        hidden = hidden or 8 * n // 3
+        self.proj_in, self.proj_out = linear(n, 2 * hidden), linear(hidden, n)
 
     def forward(self, x):
-        gate, value = self.c_fc(x).chunk(2, -1)
-        return self.c_proj(F.silu(gate) * value)
+        gate, value = self.proj_in(x).chunk(2, -1)
+        return self.proj_out(F.silu(gate) * value)
+
+
+class Llama(nn.Module):
+    def __init__(self, n, hidden=48):
+        super().__init__()
+        self.gate, self.up = nn.Linear(n, hidden), nn.Linear(n, hidden)
+        self.proj_out = linear(hidden, n)
+
+    def forward(self, x):
+        return self.proj_out(F.silu(self.gate(x)) * self.up(x))
 
 
 class Apart(nn.Module):
@@ -37,24 +47,6 @@ class Apart(nn.Module):
 
     def forward(self, x):
         return self.down(F.silu(self.gate(x)) * self.up(x))
-
-
-class ValueFirst(Apart):
-    def forward(self, x):
-        return self.down(self.up(x.clone()) * F.silu(self.gate(1 * x)))
-
-
-class Uncalled(Apart):
-    def forward(self, x):
-        gate, up = F.linear(x, self.gate.weight), x @ self.up.weight.T
-        return F.linear(F.silu(gate) * up, self.down.weight)
-
-
-class NanoGPTStart(Apart):
-    def __init__(self, n, hidden):
-        super().__init__(n, hidden)
-        for p in self.parameters():
-            nn.init.normal_(p, std=0.02)
 
 
 class Functional(nn.Module):
@@ -82,38 +74,6 @@ class Transposed(nn.Module):
         return (F.silu(x @ self.a) * (x @ self.b)) @ self.c
 
 
-class Einsum(nn.Module):
-    def __init__(self, n, hidden):
-        super().__init__()
-        self.weight, self.out = bare(2, n, hidden), bare(hidden, n)
-
-    def forward(self, x):
-        gate, value = torch.einsum("btn,snh->sbth", x, self.weight)
-        return torch.einsum("bth,hn->btn", F.silu(gate) * value, self.out)
-
-
-class Gate(nn.Module):
-    def forward(self, x):
-        gate, value = x.chunk(2, -1)
-        return F.silu(gate) * value
-
-
-def Nested(n, hidden):
-    return nn.Sequential(nn.Sequential(linear(n, 2 * hidden), Gate()), linear(hidden, n))
-
-
-class Convolutions(nn.Module):
-    def __init__(self, n, hidden):
-        super().__init__()
-        self.a, self.b = (
-            nn.Conv1d(n, 2 * hidden, 1, bias=False),
-            nn.Conv1d(hidden, n, 1, bias=False),
-        )
-
-    def forward(self, x):
-        return self.b(Gate()(self.a(x.mT).mT).mT).mT
-
-
 class Halves(nn.Module):
     def __init__(self, n, hidden):
         super().__init__()
@@ -125,67 +85,7 @@ class Halves(nn.Module):
         return self.proj_out(left) + self.other(right)
 
 
-class Joined(Halves):
-    def __init__(self, n, hidden):
-        super().__init__(n, hidden)
-        del self.proj_out, self.other
-        self.left, self.right = bare(n, hidden // 2), bare(n, hidden // 2)
-
-    def forward(self, x):
-        return F.linear(F.silu(self.gate(x)) * self.up(x), torch.cat([self.left, self.right], 1))
-
-
-class Recomputed(Apart):
-    def forward(self, x):
-        return torch.utils.checkpoint.checkpoint(super().forward, x, use_reentrant=True)
-
-
-class ByHand(Functional):
-    def forward(self, x):
-        gate, value = ((x[..., None, :] * w).sum(-1) for w in (self.w1, self.w3))
-        return ((F.silu(gate) * value)[..., None, :] * self.w2).sum(-1)
-
-
-ORDINARY_TWINS = ["Fused", "Apart", "ValueFirst", "Uncalled", "Nested", "Convolutions", "Halves"]
-ORDINARY_TWINS += ["Recomputed"]
-SELF_INITIALISED_TWINS = ["NanoGPTStart", "Functional", "Transposed", "Einsum", "Joined", "ByHand"]
-
-
 # ---- From the literature ----
-
-
-class SplineKAN(nn.Module):
-    """Liu et al., arXiv:2404.19756, with bumps for splines. Each edge has a function of its own."""
-
-    def __init__(self, n_in, n_out):
-        super().__init__()
-        self.base_weight, self.spline_weight = bare(n_out, n_in), bare(n_out, n_in, 5)
-        self.spline_scaler = nn.Parameter(torch.full((n_out, n_in), 0.1))
-        self.register_buffer("grid", torch.linspace(-2, 2, 5))
-
-    def forward(self, x):
-        bumps = (1 - (x[..., None] - self.grid).abs()).relu()
-        weight = self.spline_weight * self.spline_scaler[..., None]
-        return F.linear(F.silu(x), self.base_weight) + F.linear(
-            bumps.flatten(-2), weight.flatten(1)
-        )
-
-
-def KAN(n):
-    return nn.Sequential(SplineKAN(n, n // 2), SplineKAN(n // 2, n))
-
-
-class ChebyshevKAN(nn.Module):
-    """arXiv:2405.07200."""
-
-    def __init__(self, n):
-        super().__init__()
-        self.coefficients = nn.Parameter(torch.randn(n, n, 4) / (4 * n))
-
-    def forward(self, x):
-        t = x.tanh()
-        polynomials = torch.stack([torch.ones_like(t), t, 2 * t**2 - 1, 4 * t**3 - 3 * t], -1)
-        return torch.einsum("...id,iod->...o", polynomials, self.coefficients)
 
 
 class ProductKeys(nn.Module):
@@ -210,22 +110,6 @@ class Tucker(nn.Module):
 
     def forward(self, x):
         return self.c(torch.einsum("...i,...j,ijk->...k", self.a(x), self.b(x), self.core))
-
-
-class PolyNorm(nn.Module):
-    """Zhuo et al., arXiv:2411.03884."""
-
-    def __init__(self):
-        super().__init__()
-        self.weight, self.bias = nn.Parameter(torch.ones(3) / 3), nn.Parameter(torch.zeros(1))
-
-    def forward(self, x):
-        powers = (F.rms_norm(x ** (i + 1), x.shape[-1:], eps=1e-6) for i in range(3))
-        return self.bias + sum(w * power for w, power in zip(self.weight, powers))
-
-
-def PolyNormFFN(n):
-    return nn.Sequential(linear(n, 4 * n), PolyNorm(), linear(4 * n, n))
 
 
 class Experts(nn.Module):
@@ -279,40 +163,6 @@ def SharedInARow(n):
     return layer
 
 
-def WeightNormed(n):
-    normed = nn.utils.parametrizations.weight_norm
-    return nn.Sequential(normed(linear(n, 4 * n)), nn.GELU(), normed(linear(4 * n, n)))
-
-
-class TwoFactors(ChannelMix):
-    def forward(self, x):
-        return self.value(self.key(x).relu()) * self.receptance(x)
-
-
-def EndsInANorm(n):
-    return nn.Sequential(linear(n, 4 * n), nn.GELU(), linear(4 * n, n), nn.LayerNorm(n))
-
-
-class Residual(Apart):
-    def forward(self, x):
-        return x + super().forward(x)
-
-
-class IdleExpert(Apart):
-    def __init__(self, n, hidden):
-        super().__init__(n, hidden)
-        self.rare = Apart(n, hidden)
-
-
-class Deep(Functional):
-    def __init__(self, n, hidden):
-        super().__init__(n, hidden)
-        self.w3 = bare(hidden, hidden)
-
-    def forward(self, x):
-        return F.linear(F.linear(F.linear(x, self.w1).relu(), self.w3).relu(), self.w2)
-
-
 class Declared(nn.Module):
     def __init__(self, n):
         super().__init__()
@@ -320,10 +170,6 @@ class Declared(nn.Module):
 
     def forward(self, x):
         return (x + (x @ self.proj_in).relu() @ self.proj_out).tanh()
-
-
-def InSeries(n):
-    return nn.Sequential(Declared(n), Declared(n))
 
 
 class Scheduled(Apart):
@@ -394,25 +240,27 @@ class FromAConfig(Apart):
         super().__init__(config.n_embd, 4 * config.n_embd)
 
 
+class FromADict(Apart):
+    def __init__(self, cfg):
+        super().__init__(cfg["emb_dim"], 4 * cfg["emb_dim"])
+
+
+class Masked(Twin):
+    """It keeps the larger half of proj_out's initial weights."""
+
+    def __init__(self, n):
+        super().__init__(n)
+        sizes = self.proj_out.weight.detach().abs()
+        self.register_buffer("mask", sizes > sizes.median())
+
+    def forward(self, x):
+        weight = self.mask * self.proj_out.weight
+        return F.linear(self.proj_in(x).chunk(2, -1)[0], weight / weight.norm())
+
+
 class WithItsLoss(Declared):
     def forward(self, x):
         return super().forward(x), x.square().mean()
-
-
-class Phases(Apart):
-    def __init__(self, n):
-        super().__init__(n, 64)
-        self.up, self.gate = nn.Linear(n, 64), nn.Linear(n, 64)
-        self.reset_parameters()
-
-    def reset_parameters(self):
-        nn.init.uniform_(self.up.bias, -math.pi, math.pi)
-
-
-class Mirrored(Apart):
-    def __init__(self, n):
-        super().__init__(n, 64)
-        self.down.weight.data.copy_(self.up.weight.T)
 
 
 class Pruned(Apart):

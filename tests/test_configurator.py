@@ -8,9 +8,9 @@ import pytest
 from commands import ROOT, posix_only, refusal, run
 
 from nanopoly import configurator, prepare, sample, train
+from nanopoly.command_line import parse_flags
 from nanopoly.configurator import Config, load_config, read_config_file
 from nanopoly.errors import warn
-from nanopoly.flags import parse_flags
 
 
 def from_flags(*argv):

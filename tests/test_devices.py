@@ -8,14 +8,12 @@ import sys
 import pytest
 import torch
 from commands import ROOT, SMALL_PYRAMID, posix_only, python, run
-from torch import nn
 from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import model_shapes
-from nanopoly import build, hardware, train
-from nanopoly.configurator import load_config
+from nanopoly import hardware, train
 from scripts import check_gpu
 
 
@@ -41,23 +39,6 @@ def test_a_batch_is_copied_whole_and_waited_for_on_apples_gpu(monkeypatch, devic
     monkeypatch.setattr(torch.Tensor, "to", lambda x, _, **how: (x.is_contiguous(), how))
     machine = hardware.Machine(torch.device(device), torch.float32, None, False, 1, 2)
     assert machine.take_rows(torch.ones(4, 5)[:, 1:]) == (True, dict(non_blocking=non_blocking))
-
-
-def test_a_layer_is_tried_only_on_the_runs_device(monkeypatch):
-    """Here, float64 stands for a device: the layer cannot run until the model has been moved."""
-
-    class OnlyThere(nn.Sequential):
-        def __init__(self, n):
-            super().__init__(nn.Linear(n, 8), nn.GELU(), nn.Linear(8, n))
-
-        def forward(self, x):
-            assert self[0].weight.dtype == torch.float64
-            return super().forward(x.double())
-
-    monkeypatch.setattr(build, "choose_device", {"cuda": torch.float64}.get)
-    settings = dict(device="cuda", out_std=0, ffn=dict(kind=OnlyThere, rescale=1, rezero=True))
-    model = build.build_model(load_config(overrides=settings), 11)
-    assert model.roles["blocks.0.ffn.2.weight"].kind == "proj_out" and model.blocks[0].rescale > 0
 
 
 def test_the_gpu_check_does_not_compile_where_training_would_not(monkeypatch):

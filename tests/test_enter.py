@@ -1,8 +1,9 @@
 """study.py --enter, in a league of three tiny layers."""
 
+import json
 import math
-import os
 import re
+import shlex
 import shutil
 from contextlib import suppress
 from pathlib import Path
@@ -12,7 +13,7 @@ import torch
 from commands import ROOT, posix_only, refusal, run
 from torch.nn import functional as F
 
-from nanopoly import prepare, study
+from nanopoly import prepare, study, train
 from nanopoly.configurator import read_config_file
 from nanopoly.files import load_json, save_json
 from nanopoly.lab.study import league
@@ -33,7 +34,7 @@ class Wild(model_triplu.Product):
             y.register_hook(lambda gradient: gradient / 0)
         return y
 """
-TWIN = f"--enter={dict(kind=f'{ROOT}/tests/guest_layers.py:Apart', hidden=64)}"
+TWIN = f"--enter={dict(kind=f'{ROOT}/tests/guest_layers.py:Twin', hidden=64)}"
 
 
 @pytest.fixture
@@ -64,31 +65,42 @@ def trained(launched):
 
 
 @pytest.mark.slow
-def test_a_rewritten_swiglu_is_level_with_the_stored_one(rules, tmp_path, launched, capsys):
+def test_an_entry_is_paired_with_a_swiglu_that_is_trained_once(rules, tmp_path, launched, capsys):
+    stored = load_json(tmp_path / "results/league/study.json")
+    for record in stored["runs"]:  # as if they were from another machine
+        record["best"]["heldout_loss"] += 0.1
+    stored["tuning"]["ffn.rescale"]["swiglu"] = [[1, 9.0], [3, 0.1]]
+    save_json(tmp_path / "results/league/study.json", stored)
     before = (tmp_path / "results/league/study.json").read_bytes()
     run(study, rules, TWIN)
     rows, remark = standings(capsys)
     assert trained(launched) == [
-        "swiglu-check-seed1",
-        "new_Apart-learning_rate=0.02-seed0",
-        "new_Apart-ffn.rescale=2-seed0",
-        "new_Apart-seed1",
-        "new_Apart-seed2",
+        "swiglu-seed1",
+        "swiglu-seed2",
+        "new_Twin-ffn_init=own-seed0",
+        "new_Twin-ffn_init=model-seed0",
+        "new_Twin-learning_rate=0.02-seed0",
+        "new_Twin-ffn.rescale=2-seed0",
+        "new_Twin-seed1",
+        "new_Twin-seed2",
     ]
-    assert set(rows) == {"swiglu", "mlp", "triplu", "new_Apart"} and "stored ones" in remark
-    assert re.fullmatch(r"[+-]0.0000 ± 0.000\d", rows["new_Apart"][1])
-    assert rows["new_Apart"][-1] == "within noise"
-    losses = [float(row[0]) for row in rows.values()]
-    assert losses == sorted(losses)
-    (folder,) = tmp_path.glob("out/league-Apart-*")
+    assert json.loads(launched[0]["ffn"])["rescale"] == 3 and launched[0]["learning_rate"] == "0.02"
+    assert set(rows) == {"swiglu", "swiglu_here", "mlp", "triplu", "new_Twin"}
+    gap = float(rows["new_Twin"][0]) - float(rows["swiglu_here"][0])
+    assert float(rows["new_Twin"][1].split()[0]) == pytest.approx(gap, abs=1.5e-4)
+    gaps = [0 if row[1] == "-" else float(row[1].split()[0]) for row in rows.values()]
+    assert gaps == sorted(gaps)
+    (folder,) = tmp_path.glob("out/league-Twin-*")
     assert load_json(folder / "study.json")["comparisons"] == 2
-    assert "new_Apart" in (folder / "study.md").read_text(encoding="utf-8")
+    assert "new_Twin" in (folder / "study.md").read_text(encoding="utf-8")
 
-    run(study, rules, TWIN.replace("64", "65"))  # another entry of that name leaves it alone
     launched.clear()
-    (folder / "new_Apart-seed2/result.json").unlink()  # as if it had been stopped
+    run(study, rules, TWIN.replace("64", "65"))  # another entry of that name leaves it alone
+    assert not [name for name in trained(launched) if "swiglu" in name]
+    launched.clear()
+    (folder / "new_Twin-seed2/result.json").unlink()  # as if it had been stopped
     run(study, rules, TWIN)
-    assert trained(launched) == ["new_Apart-seed2"] and standings(capsys) == (rows, remark)
+    assert trained(launched) == ["new_Twin-seed2"] and standings(capsys) == (rows, remark)
     assert "holds the study 'league'" in refusal(study, rules, TWIN, "--out_dir=results/league")
     assert (tmp_path / "results/league/study.json").read_bytes() == before
 
@@ -97,59 +109,16 @@ def test_a_rewritten_swiglu_is_level_with_the_stored_one(rules, tmp_path, launch
 @posix_only
 def test_an_entry_can_be_trained_by_its_commands(rules, launched, capsys):
     rounds = []
-    for _ in range(5):  # the check, each key's trials, the seeds, and then nothing
+    for _ in range(5):  # the baseline, each key's trials, the seeds, and then nothing
         with suppress(SystemExit):
-            run(study, rules, TWIN, "--commands")
-        rounds.append(len((commands := capsys.readouterr().out).splitlines()))
-        assert os.system(commands) == 0
-    launched.clear()
-    run(study, rules, TWIN)
-    rows, remark = standings(capsys)
-    assert rounds == [1, 1, 1, 2, 0] and not launched
-    assert rows["new_Apart"][-1] == "within noise" and "stored ones" in remark
-
-
-def shift(path, key, by):
-    stored = load_json(path)
-    for record in stored["runs"]:
-        record["best"][key] += by
-    save_json(path, stored)
-
-
-@pytest.mark.slow
-def test_drift_is_no_win_and_too_much_of_it_retrains_the_baseline(rules, launched, capsys):
-    stored = Path("results/league/study.json")
-    shift(stored, "heldout_loss", 0.0015)
-    run(study, rules, TWIN)
-    before, remark = standings(capsys)
-    assert before["new_Apart"][1].startswith("-0.0015 ± 0.000") and "0.0015" in remark
-    assert before["new_Apart"][-1] == "within noise"
-
-    shift(stored, "train_loss", 0.003)
-    launched.clear()
-    run(study, rules, TWIN)
-    rows, remark = standings(capsys)
-    assert "from elsewhere" in remark and trained(launched)[-2:] == ["swiglu-seed1", "swiglu-seed2"]
-    assert re.fullmatch(r"[+-]0.0000 ± 0.000\d", rows["new_Apart"][1])
-    twin, here, stored = (float(rows[arm][0]) for arm in ("new_Apart", "swiglu_here", "swiglu"))
-    assert twin == pytest.approx(here, abs=1.5e-4)  # the table rounds to four decimals
-    assert stored == pytest.approx(here + 0.0015, abs=1.5e-4)
-    assert rows["mlp"] == before["mlp"]  # still against the stored SwiGLU
-    launched.clear()
-    run(study, rules, TWIN)
-    assert not launched
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "edit", ["eval_tokens = 1150", "seeds = [1, 3]", "tune['ffn.rescale'] = [1]"]
-)
-def test_edited_rules_are_not_paired_with_the_stored_runs(edit, rules, monkeypatch, capsys):
-    monkeypatch.setattr(league, "MOST_DRIFT", 9)
-    Path(rules).write_text(Path(rules).read_text() + edit)
-    run(study, rules, "--enter=swiglu")
-    rows, remark = standings(capsys)
-    assert "from elsewhere" in remark and rows["new_swiglu"][-1] == "same settings as the baseline"
+            run(study, rules, "--enter=geglu", "--commands")
+        commands = capsys.readouterr().out.splitlines()
+        rounds.append(len(commands))
+        for command in commands:
+            run(train, *[word for word in shlex.split(command) if word.startswith("--")])
+        capsys.readouterr()
+    run(study, rules, "--enter=geglu")
+    assert rounds == [2, 1, 1, 2, 0] and not launched and "new_geglu" in standings(capsys)[0]
 
 
 @pytest.mark.slow

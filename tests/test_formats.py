@@ -7,13 +7,11 @@ import pytest
 from commands import ROOT, load_dataset, metrics_in
 from nanopoly.train import train
 
-from nanopoly import guests
-from nanopoly.checkpoint import config_of, load_checkpoint, load_model
+from nanopoly.checkpoint import config_of, load_checkpoint, load_model, vouched_for
 from nanopoly.configurator import Config
 from nanopoly.files import load_json
-from nanopoly.lab.study import league
 from nanopoly.lab.study.report import format_study
-from nanopoly.models import model_file
+from nanopoly.model_files import model_file
 from nanopoly.scoring import score
 
 STORED, SECOND = ROOT / "tests/format1", ROOT / "tests/format2"
@@ -83,7 +81,7 @@ def test_a_guest_of_format_3_scores_as_it_did_and_resumes(tmp_path):
     assert score(model, data.splits["val"], 8, tokenizer)["loss"] == pytest.approx(loss, abs=1e-3)
 
     shutil.copy(folder / "ckpt.pt", tmp_path)
-    config = config_of(guests.vouched_for(saved, layers))
+    config = config_of(vouched_for(saved, layers))
     here = dict(dataset=str(data.folder), out_dir=str(tmp_path), ffn_file=layers)
     train(replace(config, **here, init_from="resume", max_iters=12))
     unbroken = metrics_in(folder)[-1]  # of the same run, with max_iters=12
@@ -99,13 +97,11 @@ def test_a_stored_dataset_encodes_as_it_did():
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("results/*/study.json")))
 def test_a_stored_study_gives_its_stored_table(path):
-    study = load_json(path)
-    is_entry = any(word.startswith("--enter") for word in study.get("command", []))
-    text = format_study(study) + (league.standings(study) if is_entry else "")
-    assert text == path.with_suffix(".md").read_text(encoding="utf-8")
+    stored, _, _ = path.with_suffix(".md").read_text(encoding="utf-8").partition("\n## The league")
+    assert format_study(load_json(path)) == stored
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("tests/format[34]/rescaled/*.pt")), ids=str)
+@pytest.mark.parametrize("path", sorted(ROOT.glob("tests/format[345]/rescaled/*.pt")), ids=str)
 def test_a_multiplier_opens_wherever_it_was_stored_and_resumes(path, tmp_path):
     """Each file also holds `expected`: its own loss, and that of an unbroken run at step 12."""
     layers, data = str(ROOT / "tests/guest_layers.py"), load_dataset(STORED / "data")
@@ -115,7 +111,7 @@ def test_a_multiplier_opens_wherever_it_was_stored_and_resumes(path, tmp_path):
     assert score(model, data.splits["val"], 8, tokenizer)["loss"] == pytest.approx(now, abs=1e-4)
 
     shutil.copy(path, tmp_path / "ckpt.pt")
-    config = config_of(guests.vouched_for(saved, layers))
+    config = config_of(vouched_for(saved, layers))
     here = dict(dataset=str(data.folder), out_dir=str(tmp_path), ffn_file=layers)
     train(replace(config, **here, init_from="resume", max_iters=12))
     model, _ = load_model(load_checkpoint(tmp_path / "ckpt.pt"), ffn_file=[layers])

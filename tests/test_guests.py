@@ -2,7 +2,9 @@
 
 import json
 import random
+import re
 import shutil
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,13 +13,14 @@ import torch
 from commands import metrics_in, python, refusal, run, same_weights
 
 import model_triplu
-from nanopoly import bench, evaluate, probe, sample, sources, train
+from nanopoly import bench, code_hashes, evaluate, probe, sample, study, train
 from nanopoly.build import build_model
 from nanopoly.causality import refuse_reading_ahead
 from nanopoly.checkpoint import load_checkpoint, load_model
+from nanopoly.command_line import parse_flags
 from nanopoly.configurator import Config, load_config
-from nanopoly.flags import parse_flags
-from nanopoly.models import model_file
+from nanopoly.errors import warn
+from nanopoly.model_files import model_file
 from nanopoly.start import code_of
 
 LAYERS = """
@@ -39,21 +42,10 @@ class Twin(nn.Module):
 class Llama(nn.Module):
     def __init__(self, n_embd):
         super().__init__()
-        self.down = nn.Linear(48, n_embd, bias=False)
+        self.proj_out = nn.Linear(48, n_embd, bias=False)
         self.gate, self.up = (nn.Linear(n_embd, 48, bias=False) for _ in "ab")
     def forward(self, x):
-        return self.down(F.silu(self.gate(x)) * self.up(x))
-
-class MyLinear(nn.Linear):
-    pass
-
-class Roundabout(Llama):
-    def __init__(self, n_embd):
-        super().__init__(n_embd)
-        self.up, self.down = MyLinear(n_embd, 48, bias=False), MyLinear(48, n_embd, bias=False)
-    def forward(self, x):
-        rows = x.flatten(0, 1)
-        return self.down(input=F.silu(self.gate(rows)) * self.up(rows)).view_as(x)
+        return self.proj_out(F.silu(self.gate(x)) * self.up(x))
 
 def picky(n_embd):
     first = nn.Linear(n_embd, n_embd)
@@ -77,7 +69,6 @@ class Mixer(Twin):
             x = x + x.roll(-5, 1).detach()
         return super().forward(F.dropout(x, 0.2, self.training) * (1 + random.random()))
 """
-SWIGLU = "--ffn={'kind': 'swiglu', 'hidden': 48}"
 
 
 @pytest.fixture(autouse=True)
@@ -88,15 +79,6 @@ def mine(tmp_path, monkeypatch):
 
 def built(ffn, model="triplu", **settings):
     return build_model(Config(model=model, block_size=16, model_args=dict(ffn=ffn, **settings)), 11)
-
-
-@pytest.mark.parametrize("host", ["--out_std=0", "--optimizer=muon", "--model=shapes"])
-@pytest.mark.parametrize("twin", ["Twin", "Llama", "Roundabout"])
-def test_a_twin_of_a_built_in_layer_gets_its_loss(tiny, host, twin):
-    run(train, *tiny, host, SWIGLU, "--out_dir=ours")
-    run(train, *tiny, host, f"--ffn=mine.py:{twin}", "--out_dir=theirs")
-    ours, theirs = (metrics_in(folder)[-1]["val_loss"] for folder in ("ours", "theirs"))
-    assert theirs == pytest.approx(ours, abs=5e-7)
 
 
 def test_an_edit_to_a_packages_inner_file_is_noticed(monkeypatch):
@@ -125,12 +107,12 @@ def test_the_code_of_a_run_is_what_it_imports_however_deep_and_not_its_comments(
     before = code_of(config)
     ours = {"train.py", "model_triplu.py", "model_shapes.py", "nanopoly/optimizers.py"}
     assert ours | files.keys() - {"unused.py"} <= before.keys()
-    assert not {"unused.py", "study.py", "model_pyramid.py", "lab/report.py"} & before.keys()
+    assert not {"unused.py", "study.py", "model_pyramid.py", "study/report.py"} & before.keys()
     assert len(before) < 30  # so nothing of torch's
     Path("deep/b.py").write_text("X  =  1  # one")
     assert code_of(config) == before
     Path("deep/b.py").write_text("X = 2")
-    assert sources.edited(before, code_of(config)) == ["deep/b.py"]
+    assert code_hashes.edited(before, code_of(config)) == ["deep/b.py"]
 
 
 @pytest.mark.parametrize("folder", ["shared/site-packages", "usr/dist-packages", "target"])
@@ -141,7 +123,7 @@ def test_a_library_is_no_part_of_a_runs_code_wherever_it_was_installed(folder, m
         Path(folder, "a_library-1.0.dist-info").mkdir()
     monkeypatch.syspath_prepend(Path(folder).resolve())
     Path("mine.py").write_text("import a_library")
-    assert list(sources.hashes([Path("mine.py")])) == ["mine.py"]
+    assert list(code_hashes.hashes([Path("mine.py")])) == ["mine.py"]
 
 
 def test_two_guests_each_get_their_own_neighbour():
@@ -156,28 +138,14 @@ def test_two_guests_each_get_their_own_neighbour():
     assert [block.ffn.proj_out.in_features for block in blocks] == [3, 5]
 
 
-@pytest.mark.parametrize("start", ["weight.data.mul_(0.5)", "weight.data.normal_(std=0.06)"])
-def test_a_random_start_of_a_layers_own_is_kept(start):
-    Path("mine.py").write_text(
-        f"{LAYERS}\ndef own(n):\n  layer = Twin(n)\n  layer.proj_out.{start}\n  return layer"
-    )
-    model = built("mine.py:own", out_std=0)
-    assert model.blocks[0].ffn.proj_out.weight.std() > 0.035
-    assert [model.roles[f"blocks.0.ffn.proj_{end}.weight"].start for end in ("in", "out")] == [
-        "the model's",
-        "its own",
-    ]
-
-
 def test_fine_tuning_names_the_keys_that_it_overrules(tiny, trained, capsys):
     run(train, *tiny, f"--init_from={trained}", "--ffn=geglu", "--n_layer=2", "--out_dir=run")
     assert "so ffn will have no effect" in capsys.readouterr().err
 
 
-def test_values_that_a_layer_sets_are_kept_and_the_rest_are_the_hosts():
+def test_values_that_a_layer_sets_are_kept():
     first, second = built("mine.py:picky", out_std=0).blocks[0].ffn
     assert torch.equal(first.weight, torch.eye(96)) and (second.bias == 7).all()
-    assert not first.bias.any() and not second.weight.any()
 
 
 @pytest.mark.parametrize("host", ["triplu", "shapes"])
@@ -208,9 +176,9 @@ def test_another_model_says_which_keys_it_drops(tiny, capsys):
 @pytest.mark.parametrize("kind", ["swiglu", "model_shapes:tetrahedron", "mine.py:Llama"])
 def test_rescale_makes_what_proj_out_reads_as_large_as_a_gelus_output(kind, factor):
     def size(ffn):
-        block = built(ffn, out_std=0).blocks[0]
+        block = built(ffn, out_std=0, ffn_init="model").blocks[0]
         layer = block.ffn
-        last = layer.down if hasattr(layer, "down") else layer.proj_out
+        last = layer.proj_out
         last.weight = torch.nn.Parameter(torch.eye(last.in_features))  # so it gives what it reads
         return ((block.rescale or 1) * layer(torch.randn(500, 96))).square().mean().sqrt().item()
 
@@ -229,7 +197,7 @@ def test_a_rescaled_layer_does_not_get_the_compiled_code_of_a_plain_one():
 def test_the_multiplier_is_fixed_and_stored(tiny):
     run(train, *tiny, "--ffn={'kind': 'swiglu', 'rescale': True}", "--out_dir=run")
     saved = load_checkpoint("run")
-    fresh = build_model(Config(**saved["config"]), 21).blocks[0].ffn.proj_out.alpha
+    fresh = build_model(Config(**saved["config"]), 20).blocks[0].ffn.proj_out.alpha
     assert saved["model"]["blocks.0.ffn.proj_out.alpha"] == fresh > 5
 
 
@@ -319,7 +287,7 @@ def test_an_edit_changes_the_runs_that_use_the_file_and_no_others(kind, monkeypa
         ("mine.py:Mixer", "must take n_embd and its options"),
         ("odd.py:number", "must give an nn.Module"),
         ("triangle", "model_shapes:Triangle"),
-        ("odd.py:narrow", "same shape"),
+        ("odd.py:narrow", "its input's shape"),
         (json.dumps(dict(kind="swiglu", rescale="yes")), "rescale must be"),
         (json.dumps(dict(kind="swiglu", hidden=10**20)), "at most 1,000,000"),
         (json.dumps(dict(kind="product", degree=1000)), "from 2 to 16"),
@@ -353,12 +321,70 @@ def test_a_class_from_a_notebook_trains_and_loads(tiny):
 @pytest.mark.slow
 def test_a_class_from_a_notebook_loads_after_a_restart(tiny):
     start = f"""
-from nanopoly import checkpoint, configurator, flags, train
+from nanopoly import checkpoint, command_line, configurator, train
 from torch import nn
 def Mine(n): return nn.Sequential(nn.Linear(n, 8), nn.ReLU(), nn.Linear(8, n))
-flags = flags.parse_flags({tiny}, "")[1] | dict(ffn=Mine, out_dir={str(Path.cwd())!r})
+flags = command_line.parse_flags({tiny}, "")[1] | dict(ffn=Mine, out_dir={str(Path.cwd())!r})
 config = configurator.load_config(overrides=flags)
 """
     python("-c", start + "train.train(config)")
     load = "print(checkpoint.load_model(checkpoint.load_checkpoint(config.out_dir))[0])"
     assert "ReLU" in python("-c", start + load)
+
+
+# ---- Code and tables that change after a run ----
+
+READS_A_TABLE = """
+import json, pathlib, model_triplu
+{at_import}
+def make(n):
+    {at_build}
+    return model_triplu.TriPLU(n, alpha=alpha)
+"""
+READ = "alpha = json.loads(pathlib.Path('alpha.json').read_text())"
+
+
+@pytest.mark.parametrize("when", ["at_import", "at_build"])
+def test_a_changed_table_retrains_a_study_and_is_named_when_loading(tiny, launched, capsys, when):
+    Path("tabled.py").write_text(
+        READS_A_TABLE.format(**dict(at_import="", at_build="") | {when: READ})
+    )
+    Path("one.py").write_text("seeds, ffn, ffn_init = [1], 'tabled.py:make', 'own'")
+    losses = []
+    for alpha in (1, 1, 50):
+        Path("alpha.json").write_text(str(alpha))
+        run(study, "one.py", *tiny)
+        losses.append(metrics_in("out/one/one-seed1")[-1]["val_loss"])
+    assert len(launched) == 2 and losses[0] == losses[1] != losses[2]
+    warn.cache_clear()
+    capsys.readouterr()
+    load_model(load_checkpoint("out/one/one-seed1"), ffn_file=["tabled.py"])
+    assert not capsys.readouterr().err
+    load_model(load_checkpoint("out/one/one-seed1/previous-1"), ffn_file=["tabled.py"])
+    assert "alpha.json changed" in capsys.readouterr().err
+
+
+def test_a_runs_copy_of_its_layer_loads_after_the_files_have_changed(tiny):
+    Path("sizes.py").write_text("HIDDEN = 5")
+    Path("layer.py").write_text(
+        "import sizes, model_triplu\ndef make(n): return model_triplu.TriPLU(n, sizes.HIDDEN)"
+    )
+    run(train, *tiny, "--ffn=layer.py:make")
+    Path("sizes.py").write_text("HIDDEN = 66")
+    message = refusal(sample, "--out_dir=out/run", "--ffn_file=layer.py")
+    run(sample, "--out_dir=out/run", "--max_new_tokens=1", *re.findall(r"--ffn_file=\S+", message))
+
+
+def test_a_layer_that_counts_its_instances_is_built_once_by_each_command(tiny):
+    Path("deep.py").write_text(
+        "import model_triplu\n"
+        "made = []\n"
+        "def make(n):\n"
+        "    made.append(n)\n"
+        "    return model_triplu.TriPLU(n, alpha=len(made))"
+    )
+    run(train, *tiny, "--n_layer=2", "--ffn=deep.py:make")
+    (module,) = (sys.modules[name] for name in list(sys.modules) if name.startswith("deep_"))
+    assert len(module.made) == 2
+    load_model(load_checkpoint("out/run"), ffn_file=["deep.py"])
+    assert len(module.made) == 4

@@ -6,14 +6,24 @@ from pathlib import Path
 from types import ModuleType
 
 import pytest
-from commands import ROOT, SMALL_PYRAMID, metrics_in, python, refusal, run, same_weights, start
+from commands import (
+    ROOT,
+    SMALL_PYRAMID,
+    metrics_in,
+    posix_only,
+    python,
+    refusal,
+    run,
+    same_weights,
+    start,
+)
 
 from nanopoly import study, train
 from nanopoly.checkpoint import load_checkpoint
 from nanopoly.files import load_json
 
 PAGE = (ROOT / "docs/training.md").read_text(encoding="utf-8")
-NORM, SAMPLE, STOP, SCHEDULE, TERM, SETTING = (
+NORM, SAMPLE, STOP, SCHEDULE, GROUP, FACTOR, OPTIMIZER, TERM, SETTING = (
     tuple("".join(x[1:] for x in diff.splitlines(True) if x[0] != left_out) for left_out in "+-")
     for diff in re.findall(r"(?s)```diff\n(.*?)```", PAGE)
 )
@@ -24,15 +34,21 @@ def here(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def changed(file, old, new):
-    source = (ROOT / file).read_text(encoding="utf-8")
-    assert source.count(old) == 1
-    return source.replace(old, new)
+def without_comments(code):
+    return re.sub(r"(?m)  # .*$", "", code)
 
 
-def edited(old, new):
+def changed(file, *olds_and_news):
+    source = without_comments((ROOT / file).read_text(encoding="utf-8"))
+    for old, new in zip(olds_and_news[::2], olds_and_news[1::2]):
+        assert source.count(without_comments(old)) == 1
+        source = source.replace(without_comments(old), new)
+    return source
+
+
+def edited(*olds_and_news):
     module = ModuleType("edited")
-    Path("train.py").write_text(source := changed("train.py", old, new), encoding="utf-8")
+    Path("train.py").write_text(source := changed("train.py", *olds_and_news), encoding="utf-8")
     exec(compile(source, "train.py", "exec"), vars(module))
     return module
 
@@ -79,6 +95,41 @@ def test_another_schedule(tiny, capsys):
         assert {group["lr"] for group in optimizer["param_groups"]} == {0.005}
 
 
+def test_a_group_with_a_learning_rate_of_its_own(tiny):
+    def movement(factor):
+        loop = edited(GROUP[0], GROUP[1].replace("0.3", factor), *FACTOR)
+        run(loop, *tiny, "--max_iters=1", "--weight_decay=0")
+        saved = load_checkpoint("out/run")
+        start = train.build_model(train.Config(**saved["config"]), 20).state_dict()
+        return [(saved["model"][key] - start[key]).abs().max().item() for key in KEYS]
+
+    KEYS = "tokens.weight", "head.weight"
+    assert movement("0.3") == pytest.approx([0.003, 0.01], rel=1e-3)
+    assert movement("0.0") == pytest.approx([0, 0.01], rel=1e-3)
+
+
+UPDATE = "optimizer.step()\n                    optimizer.zero_grad()"
+BY_HAND = "[p.data.sub_(p.grad, alpha=0.1) for p in model.parameters()], model.zero_grad()"
+EVERY_OTHER_STEP = "if step % 2: optimizer.step(), optimizer.zero_grad()"
+
+
+@posix_only
+@pytest.mark.parametrize("edit", [OPTIMIZER, (UPDATE, BY_HAND), (UPDATE, EVERY_OTHER_STEP)])
+@pytest.mark.parametrize("stop", ["__import__('signal').raise_signal(15)", "1 / 0"])
+def test_any_update_is_counted_and_resumes_exactly(tiny, edit, stop):
+    run(edited(*edit), *tiny, "--max_iters=7", "--out_dir=whole")
+    assert [line["step"] for line in metrics_in("whole")] == [3, 6, 7]
+    last_step = 4 if "signal" in stop else 5  # either way, five steps are done
+    stopping = "norm = torch", f"if step == {last_step}: {stop}\n            norm = torch"
+    with pytest.raises((SystemExit, ZeroDivisionError)):
+        run(edited(*edit, *stopping), *tiny, "--max_iters=7")
+    assert load_checkpoint("out/run/ckpt.pt")["step"] == 5
+    run(edited(*edit), *tiny, "--max_iters=7", "--init_from=resume")
+    assert same_weights("out/run", "whole")
+    run(train, *tiny, "--max_iters=7", "--out_dir=plain")
+    assert not same_weights("plain", "whole")
+
+
 def test_a_term_in_the_loss_trains_and_is_not_reported(tiny):
     run(edited(*TERM), *tiny, "--max_iters=1", "--out_dir=with")
     run(train, *tiny, "--max_iters=1", "--out_dir=without")
@@ -114,7 +165,7 @@ def test_a_break_anywhere_is_an_early_stop(tiny, place, steps):
         ("if step % 4: continue", "run.log("),
         ("run.evaluate()", "run.log("),
         ("continue", "run.log("),
-        ("if step in (2, 9): continue", "learning_rate = learning_rate_at("),  # skips its update
+        ("if step in (2, 8): continue", "learning_rate = learning_rate_at("),  # skips its update
     ],
 )
 def test_the_count_of_steps_does_not_depend_on_logging(tiny, capsys, line, place):
@@ -135,7 +186,7 @@ def test_the_script_that_ran_is_what_is_hashed(tiny):
     mine, theirs = (load_json(Path(name, "result.json")) for name in ("mine", "theirs"))
     assert mine["code"].keys() ^ theirs["code"].keys() == {"my_train.py", "train.py"}
     assert mine["identity"] != theirs["identity"]
-    for_data = {"prepare.py", "nanopoly/recipes.py", "nanopoly/texts.py"}
+    for_data = {"prepare.py", "data/recipes.py", "data/dataset.py"}
     assert "nanopoly/optimizers.py" in mine["code"] and not for_data & mine["code"].keys()
 
 
@@ -184,7 +235,7 @@ def test_an_edit_to_our_code_retrains_a_study_and_is_named_when_scoring(tiny):
         return err
 
     command = "study.py", "quickstart.py", *tiny, "--arms=swiglu", "--seeds=1"
-    checkout("nanopoly/optimizers.py", "# Nesterov's look-ahead", "# another comment")
+    checkout("nanopoly/optimizers.py", "import math", "import math  # another comment")
     run(study, *command[1:])
     assert "1 of 1 runs are done" in printed(*command)
     Path("nanopoly/optimizers.py").write_text(

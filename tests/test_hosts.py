@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import model_pyramid
-from nanopoly.models import model_file
+from nanopoly.model_files import model_file
 
 WIDTH = 28  # a hexagon of radius 1, with 4 channels
 OPTIONS = {

@@ -9,12 +9,13 @@ from commands import ROOT, python
 from packaging.requirements import Requirement
 
 MODULES = [path.stem for path in [*ROOT.glob("*.py"), *ROOT.glob("nanopoly/[a-z]*.py")]]
+MODULES.remove("minimal")  # it is for reading and copying, and is not installed
 
 
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
     source, site = tmp_path_factory.mktemp("source") / "nanopoly", tmp_path_factory.mktemp("site")
-    skipped = shutil.ignore_patterns(".*", "data", "out", "build")
+    skipped = shutil.ignore_patterns(".*", "*.bin", "downloads", "out", "build")
     shutil.copytree(ROOT, source, ignore=skipped)
     offline = ("--no-deps", "--no-build-isolation", "--no-index")
     python("-m", "pip", "install", *offline, "--target", site, source)
@@ -34,7 +35,7 @@ def test_every_module_imports_and_trains_beside_the_users_own_files(site, tmp_pa
     script = f"""
 import importlib, sys
 before = list(sys.path)
-import tokenizer as own
+import files as own
 for name in {MODULES}:
     importlib.import_module("nanopoly." + name)
 assert sys.path == before
@@ -50,15 +51,15 @@ assert own.mine and train.mine and type(model).__module__ == "nanopoly.model_tri
 def test_add_your_own_ffn(site, tiny, tmp_path):
     for name, code in zip(["mine.py", "squashed.py"], code_in("docs/add_your_own_ffn.md")):
         (tmp_path / name).write_text(code, encoding="utf-8")
-    (tmp_path / "dataset.py").write_text("WIDTHS = 8")  # a name that the package has too
+    (tmp_path / "files.py").write_text("WIDTHS = 8")  # a name that the package has too
     with open(tmp_path / "mine.py", "a") as file:
-        file.write("from dataset import WIDTHS")
+        file.write("from files import WIDTHS")
     there, nanopoly = dict(cwd=tmp_path, env={"PYTHONPATH": str(site)}), site / "bin/nanopoly"
     flags = [flag for flag in tiny if "learning_rate" not in flag]
-    short = "--seeds=1", "--jobs=2", "--tune={'learning_rate': [0.02]}"
+    short = "--seeds=1", "--ffn_init=own", "--jobs=2", "--tune={'learning_rate': [0.02]}"
     out = python(nanopoly, "study", "squashed.py", *flags, *short, **there)
     assert re.search(r"\| squashed .* [+-]0\.\d{4} ", out) and "Tuning learning_rate" in out
-    entrants = "from nanopoly.lab import league; print(len(league.stored()['runs']))"
+    entrants = "from nanopoly.lab.study import league; print(len(league.stored()['runs']))"
     assert python("-c", entrants, **there) == "112\n"  # what --enter pairs with
     run = "--out_dir=out/squashed/squashed-seed1", "--ffn_file=mine.py"
     text = python(nanopoly, "sample", *run, "--start=the", "--max_new_tokens=3", **there)

@@ -4,8 +4,10 @@ import graphlib
 import pytest
 from commands import ROOT, python
 
-FILES = {path.stem: path for path in [*ROOT.glob("*.py"), *ROOT.glob("nanopoly/**/[a-z]*.py")]}
 COMMANDS = {"prepare", "train", "sample", "evaluate", "quantize", "study", "probe", "bench"}
+FILES = {path.stem: path for path in ROOT.glob("*.py")}
+for path in ROOT.glob("nanopoly/**/[a-z]*.py"):
+    FILES[".".join(path.relative_to(ROOT / "nanopoly").with_suffix("").parts)] = path
 
 
 def imports(name):
@@ -13,19 +15,22 @@ def imports(name):
     words = set()
     for node in ast.walk(ast.parse(FILES[name].read_bytes())):
         if isinstance(node, ast.ImportFrom):
-            is_package = node.module in ("nanopoly", "nanopoly.lab")
-            words |= {alias.name for alias in node.names} if is_package else {node.module}
+            words |= {node.module, *(f"{node.module}.{alias.name}" for alias in node.names)}
         elif isinstance(node, ast.Import):
             words |= {alias.name for alias in node.names}
-    return {word.removeprefix("nanopoly.").removeprefix("lab.") for word in words} & FILES.keys()
+    return {word.removeprefix("nanopoly.") for word in words} & FILES.keys()
 
 
 def test_imports_run_one_way():
     def level(name):
-        return 3 if name in COMMANDS else len(FILES[name].relative_to(ROOT).parts) - 1
+        if name in COMMANDS:
+            return 3
+        if name.startswith("lab."):
+            return 2
+        return 0 if FILES[name].parent == ROOT else 1
 
     graph = {name: imports(name) for name in FILES}
-    assert "run" in graph["train"]
+    assert "run" in graph["train"] and "lab.study.plan" in graph["study"]
     graphlib.TopologicalSorter(graph).prepare()  # raises at a circle
     assert not [(a, b) for a in graph for b in graph[a] if level(b) > level(a)]
 
@@ -36,9 +41,6 @@ def test_imports_run_one_way():
     [
         "import model_pyramid",
         "from nanopoly import model_pyramid",
-        "import sample, model_pyramid",
-        "import model_pyramid, nanopoly.model_pyramid",
-        "import nanopoly.model_pyramid, model_pyramid",
     ],
 )
 def test_a_model_file_is_one_module_under_both_its_names(first):

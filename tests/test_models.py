@@ -12,7 +12,7 @@ from nanopoly import sample, train
 from nanopoly.build import build_model
 from nanopoly.checkpoint import load_checkpoint
 from nanopoly.configurator import Config, load_config, read_config_file
-from nanopoly.models import model_file
+from nanopoly.model_files import model_file
 
 MODELS = ["triplu", "shapes", "pyramid"]
 KINDS = [(model, kind) for model in MODELS for kind in model_file(model).FFNS]

@@ -1,28 +1,41 @@
 """The file is the model: edits to a copy take effect, and checkpoints load into it alone."""
 
 import copy
+import inspect
 import io
+import random
 import re
 import shutil
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
-from commands import ROOT, SMALL_PYRAMID, metrics_in, python, refusal, run, same_weights
+from commands import (
+    ROOT,
+    SMALL_PYRAMID,
+    load_dataset,
+    metrics_in,
+    python,
+    refusal,
+    run,
+    same_weights,
+)
 
 import model_triplu
 from nanopoly import sample, study, train
 from nanopoly.build import build_model
 from nanopoly.checkpoint import load_checkpoint, load_model
 from nanopoly.configurator import load_config
-from nanopoly.models import BUILT_IN, model_file
+from nanopoly.model_files import BUILT_IN, model_file
+from nanopoly.reporting import describe_parameters
+from nanopoly.scoring import score
 
 KINDS = [(model, kind) for model in BUILT_IN for kind in model_file(model).FFNS]
 END_OF_GPT = "        if config.tie_weights:\n"
 END_OF_ATTENTION = "        self.multiplications = 2 * config.block_size * config.n_embd\n"
-END_OF_TRIPLU = "        # For study.py's report: how many multiplications"
+END_OF_CONFIG = "    def __post_init__(self) -> None:\n"
 LAYER_NORM = "nn.LayerNorm(config.n_embd, bias=False)"
 OWN_NORM = """
 class Norm(nn.Module):
@@ -61,59 +74,77 @@ def built(model="mine", **settings):
 # ---- Initialisation ----
 
 
-def test_threads_that_build_at_once_get_the_same_weights_and_leave_torch_as_it_was():
-    reset_parameters = torch.nn.Linear.reset_parameters
-    alone = built("triplu").state_dict()
-    with ThreadPoolExecutor(3) as pool:
-        models = list(pool.map(built, ["triplu"] * 3))
-    for model in models:
-        torch.testing.assert_close(model.state_dict(), alone, rtol=0, atol=0)
-    assert torch.nn.Linear.reset_parameters is reset_parameters
-
-
-@pytest.mark.parametrize(
-    "place, line, name",
-    [
-        (END_OF_GPT, "nn.init.normal_(self.head.weight, std=0.1)", "head"),
-        (END_OF_GPT, "self.tokens.weight.data.mul_(5)", "tokens"),
-        (END_OF_GPT, "self.head.std = 0.1; self.head.reset_parameters()", "head"),
-        (END_OF_GPT, "self.blocks[1].ffn.proj_out.weight.data.normal_(std=0.1)", "1.ffn.proj_out"),
-        (END_OF_ATTENTION, "nn.init.normal_(self.qkv.weight, std=0.1)", "attn.qkv"),
-        (END_OF_ATTENTION, "nn.init.normal_(self.proj_out.weight, std=0.1)", "attn.proj_out"),
-        (END_OF_TRIPLU, "nn.init.normal_(self.proj_out.weight, std=0.1)", "ffn.proj_out"),
-        (
-            END_OF_TRIPLU,
-            "self.proj_in.weight = nn.Parameter(5 * self.proj_in.weight)",
-            "ffn.proj_in",
-        ),
-        (END_OF_TRIPLU, "self.proj_out = _Linear(hidden, n_embd, std=0.1)", "ffn.proj_out"),
-    ],
+SHAPES = dict(
+    triplu=dict(n_embd=16, out_std=0, look_back=1),
+    shapes=dict(n_embd=16),
+    pyramid=dict(n_layer=2, levels=[[2, 2], [1, 4]]),
 )
-def test_what_an_author_initialises_is_kept_and_nothing_else_moves(place, line, name):
-    mine(before(place, line))
-    stock = built("triplu").state_dict()
-    for key, weight in built().state_dict().items():
-        if key.endswith(f"{name}.weight"):
-            assert weight.std().item() == pytest.approx(0.1, rel=0.05), key
-        else:
-            assert torch.equal(weight, stock[key]), key
 
 
-@pytest.mark.parametrize("std", [0.02, 0.0201])
-def test_nanogpts_own_way_is_kept_exactly_even_when_it_looks_like_the_default(std):
-    draw = f"isinstance(m, nn.Linear | nn.Embedding) and nn.init.normal_(m.weight, std={std})"
-    mine(before(END_OF_GPT, f"self.apply(lambda m: {draw})"))
-    model, file = built(seed=7), model_file("mine")
+@pytest.mark.parametrize("ffn_init", ["own", "model"])
+@pytest.mark.parametrize("model", BUILT_IN)
+def test_the_seed_and_the_file_alone_give_the_weights_that_train(
+    tiny, model, ffn_init, monkeypatch
+):
+    first_weights = {}
+
+    def get_batch(*args):
+        first_weights.update(
+            copy.deepcopy(inspect.currentframe().f_back.f_locals["model"].state_dict())
+        )
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(train, "get_batch", get_batch)
+    settings = SHAPES[model] | dict(ffn=dict(kind="mlp", rescale=2), ffn_init=ffn_init)
+    dataset, data_dir = (flag.partition("=")[2] for flag in tiny[-2:])
+    run_settings = dict(model=model, seed=7, block_size=16, dataset=dataset, data_dir=data_dir)
+    with pytest.raises(KeyboardInterrupt):
+        train.train(load_config(overrides=settings | run_settings))
+    file = model_file(model)
     torch.manual_seed(7)
-    alone = file.GPT(model.config)
-    torch.testing.assert_close(model.state_dict(), alone.state_dict(), rtol=0, atol=0)
-    # Every layer gets this initialisation, so a study has no other one to try.
-    assert {role.start for role in model.roles.values()} == {"the model's"}
+    alone = file.GPT(file.GPTConfig(20, 16, **settings))
+    torch.testing.assert_close(first_weights, alone.state_dict(), rtol=0, atol=0)
 
 
-def test_a_head_that_is_copied_from_the_embedding_stays_its_copy():
-    mine(before(END_OF_GPT, "self.head.weight.data.copy_(self.tokens.weight)"))
-    assert torch.equal(built().head.weight, built("triplu").tokens.weight)
+@pytest.mark.parametrize("model", BUILT_IN)
+def test_another_ffn_leaves_all_other_weights_as_they_were(model):
+    def weights(seed, ffn):
+        torch.manual_seed(seed)
+        file = model_file(model)
+        return file.GPT(file.GPTConfig(11, 8, ffn=ffn, **SHAPES[model])).state_dict()
+
+    a = weights(1, "mlp")
+    b = weights(1, [None, dict(kind="mlp", hidden=3, rescale=1)])
+    shared = [name for name in b if ".ffn." not in name]
+    assert len(shared) > 8 and all(torch.equal(a[name], b[name]) for name in shared)
+    first, second = (a[f"blocks.{n}.ffn.proj_in.weight"].flatten()[:9] for n in (0, 1))
+    reseeded = weights(2, "mlp")["blocks.0.ffn.proj_in.weight"].flatten()[:9]
+    assert not torch.allclose(first / first[0], second / second[0])
+    assert not torch.equal(first, reseeded)
+
+
+def test_training_and_loading_leave_the_generators_and_torchs_settings_as_they_were(tiny):
+    def state():
+        generators = (
+            torch.get_rng_state().tolist(),
+            random.getstate(),
+            np.random.get_state()[1].tolist(),
+        )
+        fills = torch.utils.deterministic.fill_uninitialized_memory
+        return generators, fills, torch.get_deterministic_debug_mode()
+
+    torch.manual_seed(123)
+    earlier = state()
+    run(train, *tiny, "--dropout=0.1")
+    load_model(load_checkpoint("out/run"))
+    assert state() == earlier
+
+
+def test_what_an_author_initialises_is_kept_and_nothing_else_moves():
+    mine(before(END_OF_GPT, "self.blocks[1].ffn.proj_out.weight.data.normal_(std=0.1)"))
+    ours, stock = built().state_dict(), built("triplu").state_dict()
+    assert ours.pop("blocks.1.ffn.proj_out.weight").std().item() == pytest.approx(0.1, rel=0.05)
+    assert all(torch.equal(ours[key], stock[key]) for key in ours)
 
 
 def test_a_block_outside_the_list_of_blocks_trains(tiny):
@@ -123,21 +154,54 @@ def test_a_block_outside_the_list_of_blocks_trains(tiny):
     assert load_checkpoint("out/run")["model"]["coda.ffn.proj_out.weight"].any()
 
 
-def test_a_reset_that_scales_what_was_there_is_not_applied_twice():
-    method = "    def reset_parameters(self):\n        self.proj_in.weight.data.mul_(5)\n\n"
-    forward = "    def forward(self, x: Tensor) -> Tensor:\n        a, b, c ="
-    mine(before(END_OF_TRIPLU, "self.reset_parameters()"), (forward, method + forward))
-    assert built().blocks[0].ffn.proj_in.weight.std().item() == pytest.approx(0.1, rel=0.05)
+# ---- Edits to GPTConfig ----
 
 
-def test_the_file_alone_does_not_leave_a_layer_dead_behind_a_gain():
-    ffn = dict(kind="triplu", rezero=True)
-    model = model_triplu.GPT(model_triplu.GPTConfig(11, out_std=0, ffn=ffn))
-    model(torch.tensor([[1, 2]])).square().sum().backward()
-    assert model.blocks[0].gain.grad != 0
+def test_a_derived_setting_is_applied_once(tiny):
+    fields = (
+        "    logit_scale: float = 1.0\n"
+        "    head_size: int = field(init=False)\n"
+        "    squash: Callable = torch.tanh\n"
+    )
+    derived = (
+        "        self.logit_scale *= 64 / self.n_embd\n"
+        "        self.head_size = self.n_embd // self.n_head\n"
+        "        self.vocab_size += -self.vocab_size % 64\n"
+    )
+    mine(
+        ("import dataclass", "import dataclass, field"),
+        (END_OF_CONFIG, fields + END_OF_CONFIG + derived),
+        ("self.head(self.norm(x))", "self.config.logit_scale * self.head(self.norm(x))"),
+    )
+    flags = [*tiny, "--model=mine", "--logit_scale=0.5"]
+    run(train, *flags, "--max_iters=3")
+    run(train, *flags, "--init_from=resume")
+    saved = load_checkpoint("out/run/ckpt.pt")
+    model, tokenizer = load_model(saved, ffn_file=["model_mine.py"])
+    assert (saved["config"]["model_args"]["logit_scale"], model.config.logit_scale) == (0.5, 2)
+    val = load_dataset(saved["data"]["folder"]).splits["val"]
+    assert score(model, val, 16, tokenizer, 128)["loss"] == metrics_in("out/run")[-1]["val_loss"]
+    # At this temperature, most draws would be of the padding.
+    assert len("".join(sample.generate_text(model, tokenizer, "the", 50, temperature=99))) == 50
 
 
 # ---- Edits outside the FFN ----
+
+
+@pytest.mark.parametrize("model, kind", KINDS)
+def test_a_built_in_model_has_no_parameter_to_point_out(model, kind):
+    config = load_config(
+        overrides=SHAPES[model] | dict(model=model, ffn=dict(kind=kind, rezero=True))
+    )
+    network = build_model(config, 11)
+    assert not describe_parameters(network, train.build_optimizers(network, config), config)
+
+
+def test_only_a_new_parameter_is_pointed_out(tiny, capsys):
+    mine(before(END_OF_ATTENTION, "self.heat = nn.Parameter(torch.ones(config.n_head, 1, 1))"))
+    run(train, *tiny, "--model=mine")
+    rows = re.findall(r"(?m)^  (\S+) +(\S+) +AdamW", capsys.readouterr().out)
+    assert rows == [("attn.heat", "gain")]
 
 
 def test_a_bare_gate_in_attention_trains(tiny, capsys):
@@ -156,7 +220,7 @@ def test_another_norm_trains_and_is_rounded_and_disturbed(tiny, norm):
     model = built(activation_bits=2, ffn=dict(kind="triplu", rescale=1))
     for part in (model.norm, model.blocks[0].attn_norm, model.blocks[1].ffn_norm):
         assert len(part(torch.randn(96)).unique()) <= 3
-    assert {role.kind for name, role in model.roles.items() if "norm" in name} == {"gain"}
+    assert {role for name, role in model.roles.items() if "norm" in name} == {"gain"}
     run(train, *tiny, "--model=mine", "--out_dir=plain")
     run(train, *tiny, "--model=mine", "--out_dir=noisy", "--value_noise=0.5")
     assert not same_weights("plain", "noisy")
@@ -184,6 +248,32 @@ def test_attention_that_reads_ahead_is_named(tiny):
 
 
 # ---- A copy as a model of one's own ----
+
+
+def test_an_edited_file_with_a_built_in_name_is_not_passed_over(tiny):
+    mine(("(a * b * c)", "(a * b * c).tanh()"))
+    Path("model_mine.py").rename("model_triplu.py")
+    assert "--model=" in refusal(train, *tiny)
+    shutil.copy(ROOT / "model_triplu.py", ".")
+    run(train, *tiny)
+
+
+def test_the_first_ideas_run_loads_and_resumes_after_the_file_is_edited_for_a_second(tiny):
+    mine()
+    run(train, *tiny, "--model=mine", "--max_iters=9", "--out_dir=whole")
+    run(train, *tiny, "--model=mine")
+    mine(before(END_OF_ATTENTION, "self.heat = nn.Parameter(torch.ones(()))"))
+    resume = [*tiny, "--model=mine", "--max_iters=9", "--init_from=resume"]
+    for command in [(sample, "--out_dir=out/run", "--ffn_file=model_mine.py"), (train, *resume)]:
+        (flag,) = re.findall(r"--ffn_file=\S+", refusal(*command))
+    run(sample, "--out_dir=out/run", flag, "--max_new_tokens=1")
+    run(train, *resume, flag)
+    assert same_weights("out/run", "whole")
+    Path("model_mine.py").unlink()
+    run(train, *tiny, "--init_from=out/run", flag, "--out_dir=tuned")
+    run(
+        sample, "--out_dir=tuned", "--ffn_file=tuned/model_code/model_mine.py", "--max_new_tokens=1"
+    )
 
 
 @pytest.mark.slow
@@ -227,11 +317,16 @@ def in_the_file_alone(file, path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("options", [{}, dict(rescale=2, rezero=True)], ids=str)
 @pytest.mark.parametrize("model, kind", KINDS)
-def test_a_checkpoint_loads_into_the_file_alone_and_can_be_copied(tiny, model, kind, options):
+def test_a_checkpoint_loads_into_the_file_alone_and_can_be_copied(tiny, model, kind):
     flags = [*tiny, *(SMALL_PYRAMID if model == "pyramid" else []), f"--model={model}"]
-    run(train, *flags, f"--ffn={dict(options, kind=kind)}", "--max_iters=2", "--eval_tokens=16")
+    run(
+        train,
+        *flags,
+        f"--ffn={dict(kind=kind, rescale=2, rezero=True)}",
+        "--max_iters=2",
+        "--eval_tokens=16",
+    )
     ours, _ = load_model(load_checkpoint("out/run"))
     torch.save(ours, pickled := io.BytesIO())
     pickled.seek(0)

@@ -14,7 +14,6 @@ import model_shapes
 from model_pyramid import FFNS, GPT, GPTConfig
 from nanopoly import configurator
 from nanopoly.lab.study.plan import multiplications_per_token
-from nanopoly.roles import Role
 
 TWO_OF_THREE = [(1.5, 1.5, 0), (0, 1.5, 1.5), (1.5, 0, 1.5)]
 OFFSETS = [(0, 0), (2, 1), (0, 1), (-1, 7)]
@@ -252,7 +251,7 @@ def test_multiplications_are_those_that_pytorch_counts(spec):
     layer = FFNS[options.pop("kind")](14, **options)
     with FlopCounterMode(display=False) as counter:
         layer(torch.randn(1, 14))
-    layer.roles = {name: Role("weight") for name, _ in layer.named_parameters()}  # no bare matrix
+
     gating = len(layer.rings) if spec["kind"] == "hex" else 0  # it counts matrix products alone
     assert multiplications_per_token(layer) == counter.get_total_flops() // 2 + gating
 

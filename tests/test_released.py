@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import zlib
 
 import pytest
 import torch
@@ -21,7 +22,13 @@ def small_model(model, ffn):
     if model == "pyramid":
         sizes = dict(n_layer=2, n_head=1, attn_width=2, levels=[[1, 2], [0, 4]])
         ffn = [ffn, None]
-    return build_model(Config(model=model, block_size=4, model_args=sizes | dict(ffn=ffn)), 5)
+    network = build_model(Config(model=model, block_size=4, model_args=sizes | dict(ffn=ffn)), 5)
+    # That release seeded each module's initialisation by its name, and began with the innermost.
+    for name, module in reversed(list(network.named_modules())):
+        if hasattr(module, "reset_parameters"):
+            torch.manual_seed(zlib.crc32(f"1 {name}".encode()))
+            module.reset_parameters()
+    return network
 
 
 @torch.no_grad()

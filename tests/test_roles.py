@@ -1,4 +1,4 @@
-"""How a layer is written decides nothing: every valid layer trains, and twins train alike."""
+"""A layer trains as it is written, and its names and types say how each parameter is treated."""
 
 import re
 from pathlib import Path
@@ -8,17 +8,15 @@ import pytest
 import torch
 from commands import load_dataset, metrics_in, refusal, run, same_weights, weights_in
 
-from nanopoly import roles, study, train
+from nanopoly import study, train
 from nanopoly.build import aux_loss, build_model
 from nanopoly.causality import check_before_training
 from nanopoly.checkpoint import load_checkpoint, load_model
 from nanopoly.configurator import Config
-from nanopoly.lab.study.plan import multiplications_per_token
+from nanopoly.files import load_json
 from nanopoly.scoring import score, token_losses
 
 FILE = guest_layers.__file__
-TWINS = guest_layers.ORDINARY_TWINS + guest_layers.SELF_INITIALISED_TWINS
-KAN_PARTS = "base_weight", "spline_weight", "spline_scaler"
 
 
 @pytest.fixture(autouse=True)
@@ -30,52 +28,16 @@ def spec(name, **options):
     return dict(kind=name if name == "swiglu" else f"{FILE}:{name}", **options)
 
 
-def built(name, model="triplu", host=None, ffn_init="auto", **options):
+def built(name, model="triplu", host=None, **options):
     settings = dict(n_layer=1, ffn=spec(name, **options)) | (host or {})
-    return build_model(
-        Config(model=model, block_size=16, ffn_init=ffn_init, model_args=settings), 11
-    )
+    return build_model(Config(model=model, block_size=16, model_args=settings), 11)
 
 
 def kinds(model):
-    return {name[13:]: role.kind for name, role in model.roles.items() if ".ffn." in name}
+    return {name[13:]: role for name, role in model.roles.items() if ".ffn." in name}
 
 
-@pytest.mark.parametrize(
-    "host, hidden",
-    [
-        (["--optimizer=muon", "--out_std=0"], 48),
-        (["--optimizer=muon", "--out_std=0.05"], 16),  # square, so that shapes tell nothing
-        (["--weight_bits=8", "--weight_decay=5"], 48),
-        (["--model=shapes", "--optimizer=muon"], 48),
-    ],
-)
-@pytest.mark.parametrize("twin", TWINS)
-def test_every_spelling_of_swiglu_gets_its_loss(tiny, twin, host, hidden):
-    if twin in guest_layers.SELF_INITIALISED_TWINS:  # a study tries this for them
-        host = [*host, "--ffn_init=model"]
-    for name in ("swiglu", twin):
-        run(train, *tiny, *host, f"--ffn={spec(name, hidden=hidden)}", f"--out_dir={name}")
-    ours, theirs = (metrics_in(folder)[-1]["val_loss"] for folder in ("swiglu", twin))
-    # Each tensor is rounded on a grid of its own.
-    assert theirs == pytest.approx(ours, abs=2e-3 if "--weight_bits=8" in host else 2e-5)
-
-
-@pytest.mark.parametrize("twin", TWINS)
-def test_every_spelling_is_rescaled_rounded_and_counted_alike(twin):
-    ours, theirs = (built(n, hidden=256, rescale=2, ffn_init="model") for n in ("swiglu", twin))
-    x, block = torch.randn(4, 16, 96), theirs.blocks[0]
-    expected = ours.blocks[0].ffn(x)
-    assert ((block.rescale or 1) * block.ffn(x) - expected).norm() < 0.02 * expected.norm()
-    sizes = (
-        sum(p.numel() for p in roles.parameters(m, *roles.MATRICES).values())
-        for m in (ours, theirs)
-    )
-    assert len(set(sizes)) == 1
-    assert multiplications_per_token(theirs) == multiplications_per_token(ours) - 256
-
-
-@pytest.mark.parametrize("twin", ["Functional", "Apart", "Halves"])
+@pytest.mark.parametrize("twin", ["Twin", "Apart"])
 def test_a_rescaled_few_bit_guest_loads_as_it_trained(tiny, twin):
     run(train, *tiny, f"--ffn={spec(twin, hidden=48, rescale=1)}", "--weight_bits=1")
     saved = load_checkpoint("out/run/ckpt.pt")
@@ -85,80 +47,93 @@ def test_a_rescaled_few_bit_guest_loads_as_it_trained(tiny, twin):
     assert score(model, val, 16, tokenizer, 128)["loss"] == metrics_in("out/run")[-1]["val_loss"]
 
 
+@pytest.mark.parametrize("model", ["triplu", "shapes"])
+def test_a_layer_trains_as_written(tiny, model):
+    flags = ["--out_std=0"] if model == "triplu" else ["--model=shapes"]
+    run(train, *tiny, *flags, f"--ffn={spec('Masked')}")
+    weights = weights_in("out/run")
+    assert weights["blocks.0.ffn.mask"].float().mean() == 0.5
+    assert metrics_in("out/run")[-1]["val_loss"] < 2.9
+
+
+def test_the_models_initialisation_goes_to_every_linear_and_nothing_else():
+    host = dict(out_std=0.1, ffn_init="model")
+    layer = built("Llama", host=host, hidden=400).blocks[0].ffn
+    stds = [part.weight.std().item() for part in (layer.gate, layer.up, layer.proj_out)]
+    assert stds == pytest.approx([0.02, 0.02, 0.1], rel=0.02) and not layer.gate.bias.any()
+    assert built("Tucker", host=host).blocks[0].ffn.core.std() > 0.3
+    own = built("Llama", host=dict(out_std=0), hidden=400).blocks[0].ffn
+    assert own.proj_out.weight.abs().max().item() == pytest.approx(400**-0.5, rel=0.01)
+
+
+@pytest.mark.parametrize("model", ["shapes", "pyramid"])
+def test_the_other_models_initialisation_is_torchs(model):
+    def largest(ffn_init):
+        settings = dict(n_layer=1, n_embd=64, ffn="model_triplu:TriPLU", ffn_init=ffn_init)
+        layer = build_model(Config(model=model, model_args=settings), 11).blocks[0].ffn
+        return layer.proj_in.weight.abs().max().item()
+
+    assert largest("model") == pytest.approx(64**-0.5, rel=0.01) and largest("own") < 0.1
+
+
+def test_a_twin_of_swiglu_with_its_weights_trains_to_its_loss(tiny):
+    for name in ("swiglu", "Twin"):
+        flags = [*tiny, f"--ffn={spec(name, rescale=1)}", "--ffn_init=model", "--optimizer=muon"]
+        run(train, *flags, "--max_iters=1", f"--out_dir={name}")
+        if name == "Twin":
+            saved = torch.load("Twin/best.pt") | {"model": weights_in("swiglu")}
+            torch.save(saved, "Twin/best.pt")
+        run(train, *flags, f"--init_from={name}", f"--ffn_file={FILE}", f"--out_dir={name}2")
+    assert same_weights("swiglu2", "Twin2")
+
+
 @pytest.mark.parametrize(
-    "name, outputs",
+    "name, expected",
     [
-        ("Experts", [f"experts.{n}.down.weight" for n in range(4)]),
-        ("ChannelMix", ["value.weight"]),
-        ("PolyNormFFN", ["2.weight"]),
-        ("Declared", ["proj_out"]),
+        ("Twin", {"proj_in.weight": "proj_in", "proj_out.weight": "proj_out"}),
+        ("Llama", {"up.weight": "matrix", "up.bias": "gain", "proj_out.weight": "proj_out"}),
+        ("ProductKeys", {"keys": "unknown", "values.weight": "embedding"}),
+        ("ChannelMix", {"mix_k": "gain", "value.weight": "matrix"}),
+        ("Declared", {"proj_in": "unknown"}),
     ],
 )
-def test_every_output_projection_is_zeroed_and_nothing_else(name, outputs):
-    model = built(name, host=dict(out_std=0), ffn_init="model")
-    zeroed = [name for name, p in model.blocks[0].ffn.named_parameters() if not p.any()]
-    assert [name for name in zeroed if "bias" not in name] == outputs
-    assert [name for name, kind in kinds(model).items() if kind == "proj_out"] == outputs
+def test_names_and_types_give_the_roles(name, expected):
+    assert expected.items() <= kinds(built(name)).items()
 
 
 @pytest.mark.parametrize(
     "name, options, unknown",
     [
-        ("TwoFactors", {}, []),
-        ("EndsInANorm", {}, []),
-        ("Residual", dict(hidden=48), []),
-        ("InSeries", {}, []),
-        ("Deep", dict(hidden=48), ["w3"]),
+        ("Functional", dict(hidden=48), ["w1", "w2", "w3"]),
         ("Tucker", {}, ["core"]),
         ("ProductKeys", {}, ["keys"]),
-        ("ChebyshevKAN", {}, []),  # its coefficients are a matrix that writes the output
-        ("KAN", {}, [f"{n}.{x}" for n in "01" for x in KAN_PARTS]),
+        ("ChannelMix", {}, []),
     ],
 )
-@pytest.mark.parametrize("rescale", [False, 1])
-def test_every_valid_layer_trains(tiny, capsys, name, options, unknown, rescale):
-    ffn = spec(name, rescale=rescale, **options)
+def test_every_valid_layer_trains(tiny, capsys, name, options, unknown):
+    ffn = spec(name, rescale=1, **options)
     run(train, *tiny, f"--ffn={ffn}", "--optimizer=muon", "--out_std=0", "--weight_decay=0")
-    assert re.findall(r"ffn\.(\S+) +unknown +AdamW .* its own", capsys.readouterr().out) == [
-        re.sub(r"\d+(?=\.\w+\.)", "*", name) for name in sorted(unknown)
-    ]
+    assert re.findall(r"ffn\.(\S+) +unknown +AdamW", capsys.readouterr().out) == unknown
     saved = load_checkpoint("out/run/ckpt.pt")
     for key, before in build_model(Config(**saved["config"]), 20).named_parameters():
-        is_idle = name == "TwoFactors" and "mix" in key
-        assert is_idle or (saved["model"][key] - before).abs().max() > 1e-3, key
+        assert (saved["model"][key] - before).abs().max() > 1e-3, key
     load_model(saved, ffn_file=[FILE])
 
 
-def test_an_expert_that_gets_no_tokens_has_no_role():
-    found = kinds(built("IdleExpert", hidden=48))
-    assert (found["down.weight"], found["rare.down.weight"]) == ("proj_out", "unknown")
-
-
-def test_only_a_bias_that_torch_drew_is_zeroed():
-    layer = built("Phases").blocks[0].ffn
-    assert layer.up.bias.std() > 1.5 and not layer.gate.bias.any()
-
-
-def test_a_weight_that_is_copied_from_another_stays_its_copy():
-    layer = built("Mirrored", host=dict(out_std=0)).blocks[0].ffn
-    assert torch.equal(layer.down.weight, layer.up.weight.T)
-    assert layer.up.weight.std().item() == pytest.approx(0.02, rel=0.05)
-
-
-@pytest.mark.parametrize("rescale", [False, 1])
-def test_trying_a_layer_out_does_not_advance_its_schedule(rescale):
-    assert built("Pruned", rescale=rescale).blocks[0].ffn.mask.all()
-
-
-def test_a_router_is_a_matrix_by_itself():
-    found = kinds(built("Experts"))
-    assert (found["router.weight"], found["experts.2.up.weight"]) == ("matrix", "proj_in")
+@pytest.mark.parametrize("name", ["Pruned", "Counting"])
+def test_the_check_for_reading_ahead_leaves_the_model_as_it_was(name):
+    checked, untouched = built(name), built(name)
+    check_before_training(checked, 100)
+    torch.testing.assert_close(checked.state_dict(), untouched.state_dict(), rtol=0, atol=0)
+    ids = torch.tensor([[1, 2, 3]])
+    assert torch.equal(checked(ids), untouched(ids))
 
 
 @pytest.mark.parametrize(
     "ffn, cause",
     [
         (spec("FromAConfig"), "a layer is given n_embd"),
+        (spec("FromADict"), "a layer is given n_embd"),
         (spec("WithItsLoss"), "goes in self.aux_loss"),
         (spec("Scaled", start=None), "ffn.1.weight was never initialised"),
     ],
@@ -184,51 +159,52 @@ def test_a_part_may_keep_its_loss_in_a_buffer():
     model = built("Scaled", start=2)
     model(torch.tensor([[1, 2]]))
     assert aux_loss(model) == 2 * 96 and aux_loss(model).requires_grad
-    assert (kinds(model)["1.weight"], kinds(model)["0.down.weight"]) == ("gain", "proj_out")
+    assert kinds(model)["1.weight"] == "gain"
 
 
-@pytest.mark.parametrize("ffn", [spec("swiglu", rezero=True), spec("Scaled", start=0)])
-def test_a_gain_of_zero_and_a_hosts_proj_out_of_zeros_do_not_kill_a_layer(ffn):
-    model = build_model(Config(model_args=dict(ffn=ffn, out_std=0)), 11)
+@pytest.mark.parametrize("name", ["swiglu", "Twin"])
+def test_rezero_and_a_proj_out_of_zeros_do_not_kill_a_layer(name):
+    model = built(name, host=dict(out_std=0, ffn_init="model"), rezero=True)
     model(torch.tensor([[1, 2]])).square().sum().backward()
-    block = model.blocks[0]
-    assert (block.ffn[1].weight if block.gain is None else block.gain).grad.any()
+    assert model.blocks[0].gain.grad != 0
 
 
 @pytest.mark.slow
-def test_no_spelling_of_swiglu_loses_by_its_initialisation(tiny, launched, capsys):
-    arms = {name: dict(ffn=spec(name, hidden=48)) for name in ("swiglu", "Apart", "Functional")}
-    arms["pinned"] = arms["Functional"] | dict(ffn_init="own")
+def test_a_study_tries_both_initialisations_of_a_guest(tiny, launched, capsys):
+    arms = {name: dict(ffn=spec(name)) for name in ("swiglu", "Twin")}
+    arms["pinned"] = arms["Twin"] | dict(ffn_init="own")
     Path("twins.py").write_text(f"seeds = [0, 1]\narms = {arms}")
     run(study, "twins.py", *tiny, "--optimizer=muon", "--out_std=0")
     trials = [(c["seed"], c["ffn_init"]) for c in launched if "ffn_init=" in c["out_dir"]]
     assert trials == [("2", "own"), ("2", "model")]
+    losses = dict(load_json(Path("out/twins/study.json"))["tuning"]["ffn_init"]["Twin"])
+    judged = {c["ffn_init"] for c in launched if "Twin-seed" in c["out_dir"]}
+    assert judged == {min(losses, key=losses.get)}
     table = capsys.readouterr().out
-    assert re.search(r"\| Functional .* [+-]0\.0000 ± 0\.0000 ", table)
-    assert "Functional is judged with the model's initialisation" in table
-    assert "pinned is judged with its own" in table and "Apart is judged" not in table
+    assert "pinned is judged with its own" in table and "no verdict" not in table
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("optimizer", ["muon", "adamw"])
-def test_a_layer_that_muon_cannot_train_gets_a_difference_and_no_verdict(
+def test_an_arm_that_is_treated_otherwise_gets_a_difference_and_no_verdict(
     tiny, launched, capsys, optimizer
 ):
-    arms = dict(swiglu=dict(ffn="swiglu"), tucker=dict(ffn=spec("Tucker")))
-    Path("tucker.py").write_text(f"seeds = [1, 2]\narms = {arms}")
-    run(study, "tucker.py", *tiny, f"--optimizer={optimizer}")
+    Path("cored.py").write_text(
+        "import torch, model_triplu\n"
+        "def make(n):\n"
+        "    layer = model_triplu.TriPLU(n)\n"
+        "    layer.alpha = torch.nn.Parameter(torch.ones(1, 16, 2 * n))\n"
+        "    return layer"
+    )
+    ffns = dict(swiglu="swiglu", apart=spec("Apart", hidden=8), cored="cored.py:make")
+    arms = {name: dict(ffn=ffn, ffn_init="own") for name, ffn in ffns.items()}
+    Path("others.py").write_text(f"seeds = [1, 2]\narms = {arms}")
+    run(study, "others.py", *tiny, f"--optimizer={optimizer}", "--eval_tokens=32")
     table = capsys.readouterr().out
-    assert re.search(r"\| tucker .* [+-]0\.\d{4} ± ", table)
-    assert "In tucker, the role of ffn.core could not be read" in table
-    assert ("no verdict" in table) == ("--optimizer=adamw" in table) == (optimizer == "muon")
-
-
-def test_a_classs_name_decides_nothing():
-    source = Path(FILE).read_text(encoding="utf-8")
-    Path("renamed.py").write_text(source.replace("PolyNorm", "Poly"), encoding="utf-8")
-    other = build_model(Config(model_args=dict(n_layer=1, ffn="renamed.py:PolyFFN")), 11)
-    assert kinds(other) == kinds(built("PolyNormFFN"))
-    assert kinds(other)["1.weight"] == "gain"
+    assert re.search(r"\| apart .* [+-]0\.\d{4} ± .* no verdict", table)
+    assert re.search("In apart, .*proj_out", table)
+    assert bool(re.search(r"\| cored .* ± .* no verdict", table)) == (optimizer == "muon")
+    assert bool(re.search(r"In cored, .*ffn\.alpha.* gain", table)) == (optimizer == "muon")
 
 
 @pytest.mark.parametrize("kind", ["Triangle", "Cube", "HexConv"])
@@ -247,11 +223,11 @@ def test_a_copied_shape_inside_a_wrapper_keeps_its_roles(kind):
 def test_a_run_prints_how_a_guest_is_treated(tiny, capsys):
     run(train, *tiny, "--optimizer=muon", f"--ffn={spec('ChannelMix')}", "--n_layer=2")
     assert re.sub(" +", " ", capsys.readouterr().out).splitlines()[-8:-3] == [
-        " ffn.key.weight proj_in Muon decay 0.1 initialisation: the model's",
-        " ffn.mix_k gain AdamW decay 0 initialisation: its own",
-        " ffn.mix_r gain AdamW decay 0 initialisation: its own",
-        " ffn.receptance.weight matrix Muon decay 0.1 initialisation: the model's",
-        " ffn.value.weight proj_out Muon decay 0.1 initialisation: the model's",
+        " ffn.key.weight matrix Muon decay 0.1",
+        " ffn.mix_k gain AdamW decay 0",
+        " ffn.mix_r gain AdamW decay 0",
+        " ffn.receptance.weight matrix Muon decay 0.1",
+        " ffn.value.weight matrix Muon decay 0.1",
     ]
 
 
@@ -271,9 +247,7 @@ def test_dropout_inside_experts_is_not_taken_for_reading_ahead():
     assert model.blocks[0].ffn.drop.training
 
 
-@pytest.mark.parametrize(
-    "ffn", [spec("Shared", hidden=48), spec("SharedInARow"), spec("WeightNormed")]
-)
+@pytest.mark.parametrize("ffn", [spec("Shared", hidden=48), spec("SharedInARow")])
 def test_muon_steps_each_matrix_once(tiny, ffn):
     run(train, *tiny, "--optimizer=muon", f"--ffn={ffn}", "--max_iters=1", "--weight_decay=0")
     saved = load_checkpoint("out/run")
@@ -308,17 +282,18 @@ def test_scoring_leaves_each_part_in_its_mode():
     assert model.training and model.blocks[0].ffn.training and not model.blocks[0].attn.training
 
 
-def test_a_checkpoint_without_roles_opens_and_resumes_with_those_that_it_had(
-    tiny, monkeypatch, capsys
-):
-    flags = [*tiny, f"--ffn={spec('Residual', hidden=48)}", "--optimizer=muon"]
-    with monkeypatch.context() as patch:
-        patch.setattr("nanopoly.build.find_roles", lambda model, _: roles.declared_roles(model))
-        run(train, *flags, "--max_iters=9", "--out_dir=whole")
-        run(train, *flags)
-    saved = torch.load("out/run/ckpt.pt")
-    torch.save({key: saved[key] for key in saved.keys() - {"roles", "code"}}, "out/run/ckpt.pt")
-    load_model(load_checkpoint("out/run/ckpt.pt"), ffn_file=[FILE])
-    assert "changed" not in capsys.readouterr().err
-    run(train, *flags, "--max_iters=9", "--init_from=resume")
-    assert same_weights("whole", "out/run")
+def test_a_checkpoint_is_rounded_by_the_roles_that_it_was_trained_with(tiny):
+    run(train, *tiny, f"--ffn={spec('Functional', hidden=8)}", "--weight_bits=1")
+    saved = torch.load("out/run/best.pt")
+    saved["roles"] = {name: dict(kind=kind) for name, kind in saved["roles"].items()}
+    saved["roles"]["blocks.0.ffn.w1"] = dict(kind="proj_in", axis=1, start="its own")
+    torch.save(saved | {"format": 4}, "old.pt")  # which could give a bare matrix that role
+    layer = load_model(load_checkpoint("old.pt"), ffn_file=[FILE])[0].blocks[0].ffn
+    assert len(layer.w1.unique()) == 2 < len(layer.w2.unique())
+
+
+def test_tuning_does_not_overrule_an_arms_own_value(tiny):
+    arms = dict(slow=dict(learning_rate=1e-3), fast=dict(learning_rate=1e-2))
+    Path("rates.py").write_text(f"tune = dict(learning_rate=[1e-3, 2e-3])\narms = {arms}")
+    flags = [flag for flag in tiny if "learning_rate" not in flag]
+    assert "'slow' sets learning_rate" in refusal(study, "rates.py", *flags)

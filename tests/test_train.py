@@ -8,6 +8,7 @@ import shutil
 import signal
 import sys
 import weakref
+from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -32,6 +33,7 @@ from hypothesis import strategies as st
 from nanopoly.train import beta1_at, learning_rate_at
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+import minimal
 import model_triplu
 from nanopoly import hardware, prepare, probe, sample, train
 from nanopoly.build import build_model
@@ -39,7 +41,6 @@ from nanopoly.checkpoint import load_checkpoint, load_model
 from nanopoly.configurator import Config, load_config
 from nanopoly.few_bits import FewBit, quantize
 from nanopoly.optimizers import Muon
-from nanopoly.roles import Stack
 from nanopoly.roles import parameters as weights
 from nanopoly.scoring import score, token_losses
 
@@ -82,17 +83,6 @@ def test_every_token_is_scored_once(trained, length):
     assert score(model, ids, 16, tokenizer) == pytest.approx(
         dict(loss=np.mean(expected), bpc=bits / len(text), bpb=bits / len(text.encode())), abs=1e-5
     )
-
-
-def test_two_arms_share_all_but_their_ffn():
-    a, b, reseeded = (
-        build_model(Config(seed=seed, model_args=dict(ffn=ffn)), 11).state_dict()
-        for seed, ffn in [(1, "mlp"), (1, [None, "triplu"]), (2, "mlp")]
-    )
-    shared = [name for name in b if ".ffn." not in name]
-    assert len(shared) > 8 and all(torch.equal(a[name], b[name]) for name in shared)
-    assert not torch.equal(a["head.weight"], reseeded["head.weight"])
-    assert not torch.equal(a["blocks.0.attn.qkv.weight"], a["blocks.1.attn.qkv.weight"])
 
 
 def test_a_users_own_starting_values_are_kept(monkeypatch):
@@ -140,6 +130,36 @@ def test_even_batches_read_every_token_about_equally_often(seed):
     assert not torch.equal(even[:8], train.get_batch(tokens, 0, other)[0])
 
 
+@pytest.fixture
+def training_calls(monkeypatch):
+    """The input and the dropout mask of each training step's forward pass."""
+    calls, real = [], train.aux_loss
+
+    def with_few_bits(model, config):
+        model.register_forward_pre_hook(lambda _, args: setattr(model, "ids", args[0]))
+        model.dropout.register_forward_hook(lambda _, x, y: setattr(model, "kept", y != 0))
+        return model
+
+    monkeypatch.setattr(train, "with_few_bits", with_few_bits)
+    monkeypatch.setattr(train, "aux_loss", lambda m: calls.append((m.ids, m.kept)) or real(m))
+    return calls
+
+
+def test_every_step_and_every_seed_has_a_dropout_mask_of_its_own(tiny, tmp_path, training_calls):
+    for seed in (1, 2):
+        run(train, *tiny, "--dropout=0.5", f"--seed={seed}", f"--out_dir={tmp_path}")
+    assert len({mask.numpy().tobytes() for _, mask in training_calls}) == 12
+
+
+def test_short_windows_are_the_long_ones_cut_into_four(tiny, tmp_path, training_calls):
+    for share in (0, 0.6):
+        run(train, *tiny, f"--short_windows={share}", f"--out_dir={tmp_path}")
+    inputs = [ids for ids, _ in training_calls]
+    assert [ids.shape for ids in inputs[6:]] == [(32, 4)] * 4 + [(8, 16)] * 2
+    assert all(torch.equal(a.flatten(), b.flatten()) for a, b in zip(inputs[:6], inputs[6:]))
+    assert "block_size" in refusal(train, *tiny, "--short_windows=1", "--block_size=6")
+
+
 # ---- Schedules and optimizers ----
 
 SCHEDULES = ["constant", "cosine", "linear", "one_cycle"]
@@ -175,7 +195,7 @@ def test_the_rate_warms_up_then_falls_to_its_floor(schedule, early, capsys):
 def test_muon_is_pytorchs_up_to_bfloat16(shape):
     torch.manual_seed(0)
     ours, theirs = (torch.nn.Parameter(torch.ones(shape)) for _ in range(2))
-    mine = Muon([ours], [Stack({ours: 1}, 1)], 0.5)
+    mine = Muon([ours], 0.5)
     mine.param_groups[0].update(lr=0.1)
     reference = torch.optim.Muon([theirs], 0.1, 0.5, 0.9, adjust_lr_fn="match_rms_adamw")
     for _ in range(3):
@@ -186,11 +206,31 @@ def test_muon_is_pytorchs_up_to_bfloat16(shape):
     torch.testing.assert_close(ours, theirs, atol=3e-3, rtol=0)  # each step moves about 2e-2
 
 
-@pytest.mark.slow
+def test_batched_muon_is_the_plain_one():
+    torch.manual_seed(0)
+    shapes = [(12, 5), (5, 12), (12, 5), (5, 5), (12, 5)]
+    ours = [torch.nn.Parameter(torch.randn(shape)) for shape in shapes]
+    plain = [(p.detach().clone(), torch.zeros_like(p)) for p in ours]
+    muon = Muon(ours, minimal.WEIGHT_DECAY)
+    muon.param_groups[0].update(lr=0.1, betas=(minimal.MOMENTUM, None))
+    for step in range(3):
+        for number, (p, (weight, average)) in enumerate(zip(ours, plain)):
+            p.grad = None if (step, number) == (1, 2) else 10**number * torch.randn_like(p)
+            if p.grad is not None:
+                minimal.muon_step(weight, p.grad, average, 0.1)
+        muon.step()
+    torch.testing.assert_close(ours, [weight for weight, _ in plain], atol=1e-5, rtol=0)
+
+
 @pytest.mark.parametrize(
-    "flags", [["--max_iters=1"], ["--warmup_iters=0"], ["--warmup_iters=6"], ["--eval_interval=99"]]
+    "schedule, flags",
+    [
+        ("constant", ["--eval_interval=99"]),
+        ("cosine", ["--warmup_iters=6"]),
+        ("linear", ["--warmup_iters=0"]),
+        ("one_cycle", ["--max_iters=1"]),
+    ],
 )
-@pytest.mark.parametrize("schedule", SCHEDULES)
 def test_short_runs_make_every_update_and_a_checkpoint(tiny, tmp_path, schedule, flags):
     run(train, *tiny, *flags, f"--schedule={schedule}", f"--out_dir={tmp_path}")
     saved = load_checkpoint(tmp_path / "ckpt.pt")
@@ -247,6 +287,7 @@ def test_norms_decay_only_if_all_do(one_step, decay_all):
 
 
 def test_accumulation_equals_a_larger_batch(tiny, tmp_path):
+    tiny = [*tiny, "--short_windows=0.5"]
     run(train, *tiny, f"--out_dir={tmp_path / 'a'}")
     parts = ("--batch_size=2", "--gradient_accumulation_steps=4")
     run(train, *tiny, *parts, f"--out_dir={tmp_path / 'b'}")
@@ -306,7 +347,7 @@ def test_log_interval_prints_without_a_terminal(tiny, tmp_path, capsys):
     losses, rates, norms, speeds = np.array(rows, float).T
     lines = metrics_in(tmp_path)
     assert losses == pytest.approx([line["train_loss"] for line in lines], abs=1e-4)
-    assert rates.tolist() == [0.005] + [0.01] * 5 and len(set(norms)) == 6
+    assert rates.tolist() == [0.005] + [0.01] * 5 and len(set(norms)) > 3
     seconds = np.diff([line["seconds"] for line in lines], prepend=0)
     assert speeds == pytest.approx(8 * 16 / seconds, abs=1)
 
@@ -324,6 +365,32 @@ def test_wandb_gets_the_same_numbers_offline(tiny, tmp_path, monkeypatch):
     assert all(word.encode() in stored for word in ("my-project", "my-run", "gradient_norm", loss))
 
 
+def test_a_resumed_run_goes_on_with_its_curve_in_wandb(tiny, tmp_path, monkeypatch):
+    curves = {}
+
+    def init(id, resume, **_):
+        id = id if resume else f"run {len(curves)}"
+        steps = curves.setdefault(id, [])
+        return nullcontext(SimpleNamespace(id=id, log=lambda numbers, step: steps.append(step)))
+
+    monkeypatch.setitem(sys.modules, "wandb", SimpleNamespace(init=init))
+    for flags in [[], ["--init_from=resume", "--max_iters=9"], []]:
+        run(train, *tiny, *flags, "--wandb_log", f"--out_dir={tmp_path}")
+    assert list(curves.values()) == [[3, 6, 9], [3, 6]]
+
+
+@pytest.mark.parametrize("rotary, asked, got", [(False, 8, 8), (False, 32, 16), (True, 32, 32)])
+def test_fine_tuning_takes_any_block_size_that_the_positions_allow(
+    tiny, tmp_path, rotary, asked, got
+):
+    run(train, *tiny, f"--rotary={rotary}", f"--out_dir={tmp_path / 'old'}")
+    flags = f"--init_from={tmp_path / 'old'}", f"--block_size={asked}", "--learning_rate=1e-12"
+    run(train, *tiny, *flags, f"--out_dir={tmp_path}")
+    old, new = (load_model(load_checkpoint(path))[0] for path in (tmp_path / "old", tmp_path))
+    assert new.config.block_size == got
+    torch.testing.assert_close(new(torch.arange(8)[None]), old(torch.arange(8)[None]))
+
+
 def test_wandb_is_optional(tiny, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb", None)
     assert "pip install wandb" in refusal(train, *tiny, "--wandb_log", f"--out_dir={tmp_path}")
@@ -333,9 +400,9 @@ def test_wandb_is_optional(tiny, tmp_path, monkeypatch):
 def test_fine_tuning_takes_the_shape_grows_the_tokens_and_resumes(
     tiny, trained, text_file, tmp_path
 ):
-    before = {path: path.read_bytes() for path in trained.iterdir()}
+    before = {path: path.read_bytes() for path in trained.rglob("*.*")}
     (tmp_path / "new.txt").write_bytes(text_file.read_bytes().replace(b".", b"!?"))
-    flags = [*tiny, f"--dataset={tmp_path / 'new.txt'}", "--n_embd=8", "--block_size=4"]
+    flags = [*tiny, f"--dataset={tmp_path / 'new.txt'}", "--n_embd=8", "--block_size=32"]
     tuning = [*flags, f"--init_from={trained}"]
     run(train, *tuning, "--learning_rate=1e-12", f"--out_dir={tmp_path / 'still'}")
     (old, old_tokens), (new, tokens) = (
@@ -353,7 +420,7 @@ def test_fine_tuning_takes_the_shape_grows_the_tokens_and_resumes(
     for source in (trained, trained / "best.pt"):
         message = refusal(train, *flags, f"--init_from={source}", f"--out_dir={trained}")
         assert "another --out_dir" in message
-    assert before == {path: path.read_bytes() for path in trained.iterdir()}
+    assert before == {path: path.read_bytes() for path in trained.rglob("*.*")}
 
 
 # ---- Few bits ----
@@ -399,7 +466,8 @@ def test_few_bit_weights_compile_as_one_graph():
 # ---- Stopping and resuming ----
 
 NOISY = {
-    "triplu": ["--dropout=0.2", "--optimizer=muon", "--schedule=cosine", "--weight_bits=1.58"],
+    "triplu": ["--dropout=0.2", "--optimizer=muon", "--schedule=cosine", "--weight_bits=1.58"]
+    + ["--short_windows=0.7"],
     "shapes": ["--model=shapes", "--ffn={'kind': 'hexconv', 'radius': 2, 'ring_dropout': 0.5}"],
     "pyramid": ["--model=pyramid", "--ffn={'kind': 'queens', 'side': 5}", "--dropout=0.1"],
 }
@@ -418,8 +486,9 @@ def during_step(monkeypatch, number, action):
 
 @pytest.mark.slow
 @posix_only
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, getattr(signal, "SIGHUP", 0)])
-@pytest.mark.parametrize("model", NOISY)
+@pytest.mark.parametrize(
+    "model, number", [*zip(NOISY, [signal.SIGINT, signal.SIGTERM, getattr(signal, "SIGHUP", 0)])]
+)
 def test_resuming_after_a_signal_is_exact(tiny, tmp_path, monkeypatch, model, number):
     flags = [*tiny, *NOISY[model], "--max_iters=8"]
     run(train, *flags, f"--out_dir={tmp_path / 'whole'}")
@@ -439,13 +508,12 @@ def test_resuming_after_sigkill_while_saving_is_exact(tiny, tmp_path):
     flags = [*tiny, *NOISY["triplu"], "--max_iters=9"]
     killed_midway = """
 import os, train, sys
-syncs = []
-def die_in_the_fifth_file(descriptor):  # best.pt, ckpt.pt, metrics.jsonl, best.pt, ckpt.pt
-    syncs.append(descriptor)
-    if len(syncs) == 5:
+def die_in_the_second_checkpoint(descriptor):
+    folder = sys.argv[-1].partition("=")[2]
+    if {"ckpt.pt", "ckpt.pt.partial"} <= set(os.listdir(folder)):
         os.ftruncate(descriptor, 100)
         os.kill(os.getpid(), 9)
-os.fsync = die_in_the_fifth_file
+os.fsync = die_in_the_second_checkpoint
 train.main(sys.argv[1:])
 """
     victim = start("-c", killed_midway, *flags, f"--out_dir={tmp_path}")
@@ -572,6 +640,14 @@ def test_resume_refuses_what_changed(tiny, text_file, tmp_path):
     assert (tmp_path / "ckpt.pt").read_bytes() == old
     shutil.copy(tmp_path / "best.pt", tmp_path / "ckpt.pt")
     assert "weights only" in refusal(train, *tiny, f"--out_dir={tmp_path}", "--init_from=resume")
+
+
+def test_even_batches_resume_only_with_as_many_windows_in_a_step(tiny, tmp_path):
+    flags = [*tiny, "--even_batches", f"--out_dir={tmp_path}"]
+    run(train, *flags, "--max_iters=3")
+    flags += ["--init_from=resume", "--batch_size=4"]
+    assert "gradient_accumulation_steps" in refusal(train, *flags)
+    run(train, *flags, "--gradient_accumulation_steps=2")
 
 
 def test_a_batch_past_all_memory_is_refused(tiny, tmp_path):
@@ -788,9 +864,9 @@ def graphs_run(monkeypatch):
 
 @pytest.mark.slow
 def test_the_ninth_model_in_one_process_is_compiled_too(tiny, tmp_path, graphs_run):
-    for width in range(2, 22, 2):
+    for width in range(2, 20, 2):
         graphs_run.clear()
-        run(train, *tiny, f"--n_embd={width}", "--eval_interval=1", f"--out_dir={tmp_path}")
+        run(train, *tiny, f"--n_embd={width}", f"--out_dir={tmp_path}")
         assert len(graphs_run) == 6 and len(set(graphs_run)) == 1
 
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from nanopoly.lab.probes.subject import DRAWS, Rows, Subject, groups_of_weights, zeroing
-from nanopoly.models import model_file
+from nanopoly.model_files import model_file
 
 _ByLayer = dict[Any, Tensor]  # for each FFN, a value for each of its proj_out's inputs
 

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from filelock import FileLock
 
-from nanopoly import TOP, files, sources
+from nanopoly import TOP, code_hashes, files
 from nanopoly.configurator import Config
 from nanopoly.errors import warn
 from nanopoly.hardware import choose_device
@@ -104,8 +104,8 @@ def still_to_do(jobs: list[Job]) -> list[Job]:
     for job in to_do:
         if (job.folder / "result.json").exists():
             old = files.load_json(job.folder / "result.json")
-            edited = sources.edited(old.get("code", {}), job.code)
-            edited += sources.changed_files(old.get("files_read", {}))
+            edited = code_hashes.edited(old.get("code", {}), job.code)
+            edited += code_hashes.changed_files(old.get("files_read", {}))
             if edited:
                 names = ", ".join(edited) if len(edited) < 4 else "the code"
                 warn(f"{names} changed, so the runs from before are set aside and trained again")

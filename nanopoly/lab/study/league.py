@@ -5,20 +5,19 @@ from pathlib import Path
 from statistics import mean
 from typing import Any
 
+from filelock import FileLock
+
 from nanopoly import TOP
 from nanopoly.build import build_model
-from nanopoly.configurator import Config, load_config
+from nanopoly.configurator import Config, convert, load_config
 from nanopoly.data.dataset import short_hash
-from nanopoly.errors import warn
 from nanopoly.files import load_json
 from nanopoly.lab.study.jobs import require_no_crash
 from nanopoly.lab.study.plan import Plan, RunJobs, device_at_hand, with_setting
 from nanopoly.lab.study.report import Run, best_arms, best_value, loss_row
 from nanopoly.lab.tables import format_table
-from nanopoly.values import convert
 
 BASELINE = "swiglu"
-MOST_DRIFT = 0.002  # nats; compiling, or another CPU, moves a run's loss by about half of this
 _FREE_KEYS = "out_dir", "dataset", "data_dir", "device", "dtype", "compile"  # the rest are rules
 
 
@@ -50,51 +49,33 @@ def entry(path: str, layer: Any, flags: dict[str, Any]) -> tuple[str, dict[str, 
     return f"league-{name}-{short_hash(str(spec))[:4]}", {f"new_{name}": config}
 
 
-def stored_baseline(plan: Plan, run: RunJobs) -> list[Run]:
-    """The league's own runs of SwiGLU, if they had today's rules and the first one repeats here."""
-    league = stored()
-    runs = [one for one in league["runs"] if one["arm"] == BASELINE]
-    config = plan.configs[BASELINE]
-    their_tune = {}
-    for key, trials in league["tuning"].items():
+def baseline_runs(plan: Plan, run: RunJobs) -> list[Run]:
+    """Take SwiGLU out of the plan, and train it at the settings that the league chose for it.
+
+    The stored runs had other random numbers, so they cannot be paired with an entry's. These go in
+    a folder beside the entry's, where later entries find them.
+    """
+    config = plan.configs.pop(BASELINE)
+    for key, trials in stored()["tuning"].items():
         config = with_setting(config, key, best_value(trials[BASELINE]))
-        their_tune[key] = [value for value, _ in trials[BASELINE]]
-        if key == "learning_rate":  # any further rates came from widening the list
-            del their_tune[key][len(plan.rules.tune.get(key, [])) :]
-
-    check = plan.job(BASELINE, config, runs[0]["seed"], "-check")
-    run([check], sum(map(len, plan.rules.tune.values())) + len(plan.rules.seeds))
-    require_no_crash([check])
-    distance = drift(check.record(), runs[0])
-    same_rules = their_tune == plan.rules.tune and [r["seed"] for r in runs] == plan.rules.seeds
-    if distance <= MOST_DRIFT and same_rules:
-        return [one | dict(drift=distance) for one in runs]
-    cause = "the code, data, device or rules differ from the league's"
-    warn(f"{cause}, so {BASELINE} is trained afresh")
-    return []
-
-
-def drift(ours: Run, theirs: Run) -> float:
-    """How far a run that was trained again is from the stored one, in nats."""
-    facts = "status", "data", "scored_text", "parameters", "max_iters", "tokens_per_step"
-    if any(ours[fact] != theirs[fact] for fact in facts):
-        return inf
-    keys = "train_loss", "val_loss", "heldout_loss"
-    return max(abs(ours["best"][key] - theirs["best"][key]) for key in keys)
+    folder = plan.out_dir.parent / f"league-{BASELINE}"
+    folder.mkdir(exist_ok=True)
+    jobs = [plan.job(BASELINE, config, seed) for seed in plan.rules.seeds]
+    for job in jobs:
+        job.config.out_dir = str(folder / job.folder.name)
+    with FileLock(folder / ".lock"):  # an entry that runs at the same time waits for these
+        run(jobs, sum(map(len, plan.rules.tune.values())) + len(plan.rules.seeds))
+    require_no_crash(jobs)
+    return [job.record() for job in jobs]
 
 
 def standings(study: dict[str, Any]) -> str:
     """The league's table, best first. Each row is paired with the SwiGLU of its own study."""
     league = best_arms(stored())
     baseline, new = best_arms(study)
-    pairs = [(arm, league[0]) for arm in league] + [(new, baseline)]
-    distance = baseline.runs[0].get("drift")
-    if distance is not None:
-        remark = f"SwiGLU's runs are the stored ones. One repeated here to {distance:.4f}."
-    else:
-        baseline.name += "_here"
-        pairs.append((baseline, baseline))
-        remark = f"The new row is paired with {baseline.name}. The other rows are from elsewhere."
+    baseline.name += "_here"
+    pairs = [(arm, league[0]) for arm in league] + [(new, baseline), (baseline, baseline)]
+    remark = f"The new row is paired with {baseline.name}. The other rows are the stored ones."
     # An arm that diverged has no differences, and comes last.
     pairs.sort(key=lambda pair: mean(pair[0].differences(pair[1], "nats") or [inf]))
     rows = [loss_row(arm, rival, "nats") for arm, rival in pairs]

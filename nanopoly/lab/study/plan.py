@@ -11,7 +11,7 @@ from urllib.parse import quote
 import torch
 from torch import nn
 
-from nanopoly import guests
+from nanopoly import model_files
 from nanopoly.build import build_model
 from nanopoly.causality import check_before_training
 from nanopoly.configurator import Config, load_config
@@ -19,7 +19,7 @@ from nanopoly.data.dataset import Dataset
 from nanopoly.hardware import choose_device
 from nanopoly.lab.study.jobs import SCRIPT, Job, require_no_crash
 from nanopoly.lab.study.report import best_value, loss_key
-from nanopoly.roles import MATRICES, is_linear, parameters
+from nanopoly.roles import parameters
 from nanopoly.scoring import capped
 from nanopoly.start import Start, starting_point
 
@@ -79,7 +79,7 @@ class Plan:
         own = [
             arm
             for arm, config in self.configs.items()
-            if self.facts[arm]["own_start"] and config.ffn_init == "auto"
+            if self.facts[arm]["own_start"] and "ffn_init" not in config.model_args
         ]
         if own and "ffn_init" not in self.rules.tune:
             stages.insert(0, ("ffn_init", ["own", "model"], own))
@@ -185,7 +185,7 @@ def with_setting(config: Config, key: str, value: Any) -> Config:
     settings = vars(config) | config.model_args
     del settings["model_args"]
     if key.startswith("ffn."):
-        settings["ffn"] = guests.with_option(config, key.removeprefix("ffn."), value)
+        settings["ffn"] = model_files.with_option(config.ffn, key.removeprefix("ffn."), value)
     else:
         settings[key] = value
     return load_config(overrides=settings)
@@ -228,8 +228,8 @@ def _describe(config: Config, dataset_for: Callable) -> _Description:
     check_before_training(model, config.max_iters)
 
     scored = data.tokenizer.decode(capped(data.splits["val"], config.eval_tokens))
-    matrices = [name for name in parameters(model, *MATRICES) if ".ffn." in name]
-    has_own_start = any(model.roles[name].start == "its own" for name in matrices)
+    # Fine-tuning loads its weights, and a model file of the user's may lack the setting.
+    is_own_start = not start.saved and getattr(model.config, "ffn_init", None) == "own"
     rows = config.batch_size * config.gradient_accumulation_steps
     facts = dict(
         data=data.fingerprint,
@@ -239,8 +239,12 @@ def _describe(config: Config, dataset_for: Callable) -> _Description:
         tokens_per_step=rows * config.block_size,
         max_iters=config.max_iters,
         optimizer=config.optimizer,
-        own_start=has_own_start and not start.saved,  # fine-tuning loads its weights
+        own_start=is_own_start and model_files.has_guest(config.ffn),
         unknown_roles=list(parameters(model, "unknown")),
+        lacks_proj_out=any(
+            block.ffn is not None and not parameters(model, "proj_out", within=f"blocks.{number}.")
+            for number, block in enumerate(model.blocks)
+        ),
     )
     return _Description(replace(start, saved=None), data, facts)
 
@@ -256,6 +260,5 @@ def device_at_hand(config: Config) -> torch.device:
 def multiplications_per_token(model: nn.Module) -> int:
     """Of one forward pass: each matrix's weights, and what other modules say that they add."""
     linears = [module.weight for module in model.modules() if isinstance(module, nn.Linear)]
-    bare = [p for name, p in parameters(model, *MATRICES).items() if not is_linear(model, name)]
     others = sum(getattr(module, "multiplications", 0) for module in model.modules())
-    return others + sum(p.numel() for p in linears + bare)
+    return others + sum(p.numel() for p in linears)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from statistics import mean
 from typing import Any
 
-from nanopoly import formats, paired
+from nanopoly import old_formats, paired
 from nanopoly.lab.tables import escape, format_table, plus_minus
 
 Run = dict[str, Any]
@@ -43,16 +43,20 @@ class Arm:
 
     @property
     def unknown_roles(self) -> set[str]:
-        """The parameters whose role could not be read, without the number of their block."""
+        """The parameters whose names and types give no role, without their block's number."""
         names = self.runs[0].get("unknown_roles", [])
         return {re.sub(r"^blocks\.\d+\.", "", name) for name in names}
+
+    @property
+    def lacks_proj_out(self) -> bool:
+        return self.runs[0].get("lacks_proj_out", False)
 
 
 def best_arms(study: dict[str, Any]) -> list[Arm]:
     """Each arm at its tuned settings, with the baseline first."""
     split = study.get("split", "val")
     comparisons = study.get("comparisons", 1)
-    by_arm = formats.runs_by_arm(study)
+    by_arm = old_formats.runs_by_arm(study)
     return [Arm(name, runs, split, comparisons) for name, runs in by_arm.items()]
 
 
@@ -74,15 +78,20 @@ def verdict(arm: Arm, baseline: Arm, unit: str) -> str:
     differences = arm.differences(baseline, unit)
     if not any(differences):
         return "identical to the baseline"
+    if _only_one_lacks_proj_out(arm, baseline):
+        return "no verdict: no proj_out"
     if _only_one_missed_muon(arm, baseline):
         return "no verdict: partly without Muon"
     gap, margin = paired.mean_and_margin(differences, arm.comparisons)
     if margin is None:
         return "one seed: noise unknown"
-    drift = baseline.runs[0].get("drift", 0)  # of a baseline that was trained on another machine
-    if abs(gap) <= max(margin, _ROUNDING + drift):
+    if abs(gap) <= max(margin, _ROUNDING):
         return "within noise"
     return "better" if gap < 0 else "worse"
+
+
+def _only_one_lacks_proj_out(arm: Arm, baseline: Arm) -> bool:
+    return arm.lacks_proj_out != baseline.lacks_proj_out
 
 
 def _only_one_missed_muon(arm: Arm, baseline: Arm) -> bool:
@@ -163,17 +172,19 @@ def _remarks_on_losses(study: dict[str, Any], arms: list[Arm]) -> list[str]:
             remarks.append(f"{name} is judged with its own initialisation.")
         elif arm.name in offered_both:
             remarks.append(f"{name} is judged with the model's initialisation, which beat its own.")
-        if arm.unknown_roles:
+        if arm.lacks_proj_out and any(_only_one_lacks_proj_out(other, arm) for other in arms):
+            remarks.append(
+                f"In {name}, no nn.Linear of the layer is named proj_out, so out_std and rescale "
+                "cannot treat it as they treat the others. For a verdict, give that name to the "
+                "one that writes its output."
+            )
+        if arm.unknown_roles and any(_only_one_missed_muon(other, arm) for other in arms):
             names = escape(", ".join(sorted(arm.unknown_roles)))
             remarks.append(
-                f"In {name}, the role of {names} could not be read. "
-                "Such a parameter keeps its own initialisation, and is trained by AdamW."
+                f"In {name}, AdamW trained {names}, while Muon trained the matrices. For a "
+                "verdict, say what such a parameter is. Make a matrix an nn.Linear, end a gain's "
+                "name in gain, and name any other table weight."
             )
-    if any(_only_one_missed_muon(arm, arms[0]) for arm in arms):
-        remarks.append(
-            "Muon trained the other matrices, so a difference may come from the optimizer and not "
-            "from the layer. For a verdict, run the study with --optimizer=adamw."
-        )
     return remarks
 
 

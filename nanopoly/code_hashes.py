@@ -22,8 +22,8 @@ _PACKAGE = Path(__file__).resolve().parent
 # These files of ours cannot change a run's weights unnoticed, so they are left out. The data has
 # a fingerprint of its own, and the settings are hashed as values.
 _DATA = "data/__init__", "data/dataset", "data/tokenizer", "data/texts"
-_SETTINGS_AND_MESSAGES = "configurator", "flags", "values", "errors", "reporting"
-_BOOKKEEPING = "__init__", "files", "sources", "causality"
+_SETTINGS_AND_MESSAGES = "configurator", "command_line", "errors", "reporting"
+_BOOKKEEPING = "__init__", "files", "code_hashes", "causality"
 _LEFT_OUT = {_PACKAGE / f"{name}.py" for name in (*_DATA, *_SETTINGS_AND_MESSAGES, *_BOOKKEEPING)}
 _LEFT_OUT.add(TOP / "prepare.py")
 
@@ -118,15 +118,16 @@ _listeners: list[set[Path]] = []
 
 
 @contextmanager
-def noting_files_read() -> Iterator[set[Path]]:
-    """Collect the files that are opened for reading inside the block."""
+def noting_files_read() -> Iterator[dict[str, str]]:
+    """After the block, the dict has a hash of each of the user's files that was opened in it."""
     _install_hook()
-    files: set[Path] = set()
-    _listeners.append(files)
+    found: dict[str, str] = {}
+    _listeners.append(set())
     try:
-        yield files
+        yield found
     finally:
-        _listeners.pop()
+        files = _listeners.pop()
+    found |= _hashes_by_path(files)
 
 
 @cache  # Python cannot remove an audit hook, so we add ours only once
@@ -140,8 +141,7 @@ def _install_hook() -> None:
     sys.addaudithook(hook)
 
 
-def file_hashes(files: Iterable[Path]) -> dict[str, str]:
-    """The hash of each file that is the user's own, by its path."""
+def _hashes_by_path(files: Iterable[Path]) -> dict[str, str]:
     found = {}
     for file in files:
         if file.parent.name == "__pycache__":  # Python read this in place of the source
@@ -150,16 +150,16 @@ def file_hashes(files: Iterable[Path]) -> dict[str, str]:
         if file.is_file() and not is_system and not is_ours(file):
             # A relative path still holds when the whole folder is copied to a cluster.
             path = file.relative_to(Path.cwd()) if file.is_relative_to(Path.cwd()) else file
-            found[str(path)] = _file_hash(file)
+            found[str(path)] = file_hash(file)
     return found
 
 
 def changed_files(before: dict[str, str]) -> list[str]:
-    """Those of file_hashes' files that have other contents now, or are gone."""
-    return [p for p in before if not Path(p).is_file() or _file_hash(Path(p)) != before[p]]
+    """Those of the noted files that have other contents now, or are gone."""
+    return [p for p in before if not Path(p).is_file() or file_hash(Path(p)) != before[p]]
 
 
-def _file_hash(file: Path) -> str:
+def file_hash(file: Path) -> str:
     if file.suffix == ".py":
         digest, _ = _read(file.read_bytes(), file)
         return digest

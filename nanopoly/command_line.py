@@ -1,10 +1,20 @@
-"""The command line of train.py and study.py: a config file, and then --key=value flags."""
+"""The installed command `nanopoly`, and the flags of train.py and study.py."""
 
 import inspect
+import runpy
 import sys
 from typing import Any
 
 from nanopoly.configurator import STUDY_KEYS, Config, training_keys
+from nanopoly.errors import COMMANDS
+
+
+def main() -> None:
+    """`nanopoly train ...` runs train.py, and so on, from any folder."""
+    if len(sys.argv) < 2 or sys.argv[1] not in COMMANDS.split():
+        print(f"usage: nanopoly {COMMANDS.replace(' ', '|')} ...  (each takes --help)")
+        sys.exit(0 if sys.argv[1:] in (["-h"], ["--help"]) else 2)
+    runpy.run_module(f"nanopoly.{sys.argv.pop(1)}", run_name="__main__", alter_sys=True)
 
 
 def parse_flags(argv: list[str], usage: str | None) -> tuple[str | None, dict[str, Any]]:

@@ -5,6 +5,7 @@ Checkpoint formats:
     2   adds `ffn_hashes`, and the best evaluation in `progress`
     3   adds `roles`, `code` and `reading`
     4   adds `precision` and `files_read`, marks few-bit weights, and moves one kind of multiplier
+    5   holds each role as one word, moves `ffn_init` among the model's settings, adds `gradients`
 """
 
 import math
@@ -16,12 +17,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-CHECKPOINT_FORMAT = 4
+CHECKPOINT_FORMAT = 5
 
 
 def upgraded_checkpoint(checkpoint: dict[str, Any]) -> dict[str, Any]:
     """The checkpoint, with every key that today's format has."""
     missing: dict[str, Any] = dict(ffn_hashes={}, roles={}, code={}, reading={}, files_read={})
+    missing["gradients"] = {}
     checkpoint = missing | {"precision": checkpoint["config"]["dtype"]} | checkpoint
     progress = checkpoint.get("progress")
     if progress and progress["history"] and not progress.get("best"):
@@ -31,6 +33,11 @@ def upgraded_checkpoint(checkpoint: dict[str, Any]) -> dict[str, Any]:
             re.sub(r"^(blocks\.\d+)\.ffn\.rescale$", r"\1.rescale", name): tensor
             for name, tensor in checkpoint["model"].items()
         }
+    if checkpoint["format"] < 5:
+        checkpoint["roles"] = {name: role["kind"] for name, role in checkpoint["roles"].items()}
+        config = checkpoint["config"]
+        if config.pop("ffn_init", None) == "model":
+            config["model_args"]["ffn_init"] = "model"
     return checkpoint
 
 
