@@ -1,4 +1,4 @@
-"""Layers as other people write them. Stored checkpoints name Llama, Apart, Transposed and Halves."""
+"""Layers as other people write them. Checkpoints in tests/format* name some of them."""
 
 import math
 
