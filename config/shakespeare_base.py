@@ -18,6 +18,8 @@ weight_decay = 0.5
 batch_size = 8
 even_batches = True
 max_iters = 1600
+dtype = "auto"  # the race fixes these two, but here a GPU may choose for itself
+compile = "auto"
 
 seeds = [11, 12, 13]
 target_loss = 1.4697

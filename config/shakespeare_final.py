@@ -21,6 +21,8 @@ arms = {
     "triplu": dict(ffn=dict(kind="triplu", rescale=1)),
     "relu2": dict(ffn=dict(kind="relu2", rescale=1)),
     "triangle_heads": dict(
-        ffn=dict(kind="model_shapes:Triangle", layout="wrap", heads=6, rescale=1), compile=True
+        ffn=dict(kind="model_shapes:Triangle", layout="wrap", heads=6, rescale=1),
+        ffn_init="model",
+        compile=True,
     ),
 }

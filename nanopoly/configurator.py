@@ -76,7 +76,7 @@ class Config:
     # The machine
     device: str = "auto"  # cuda, else mps, else cpu
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"  # auto: bfloat16 only on a recent GPU
-    compile: bool | Literal["auto", "blocks"] = "auto"  # auto: on CUDA, and for long CPU runs
+    compile: bool | Literal["auto", "blocks"] = "auto"  # auto: only runs that repay it
 
     # Evaluation and output
     out_dir: str = ""  # by default out/CONFIG, or out/CONFIG-ARM

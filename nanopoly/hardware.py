@@ -26,10 +26,14 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from nanopoly.configurator import Config
+from nanopoly.model_files import has_guest
 
-# Past either of these, a CPU run lasts the minutes that it takes to earn back compiling.
-_MANY_TOKENS = 2e6
-_MANY_PARAMETER_TOKENS = 1.5e12
+# Compiling takes up to a minute, so only a run of several minutes earns that back. On a CPU, the
+# shaped layers gain so much that it pays sooner. A GPU spends at least some milliseconds on any
+# batch, however small. Its two numbers are estimates, which we have not measured.
+_MANY_PARAMETER_TOKENS = {"cpu": 1.5e12, "cuda": 5e13}
+_MANY_TOKENS_FOR_SHAPES = 2e6
+_MANY_GPU_BATCHES = 10_000
 
 
 @dataclass
@@ -134,12 +138,20 @@ def why_not_compile(config: Config, device: torch.device, n_parameters: int) -> 
         return "no C++ compiler was found"
     if not (Path(sysconfig.get_path("include")) / "Python.h").exists():
         return "Python's C headers are not installed"
-    rows = config.max_iters * config.gradient_accumulation_steps * config.batch_size
-    tokens = rows * config.block_size
-    is_short = tokens < _MANY_TOKENS and n_parameters * tokens < _MANY_PARAMETER_TOKENS
-    if config.compile == "auto" and device.type == "cpu" and is_short:
+    if config.compile == "auto" and not _is_long(config, device, n_parameters):
         return "compiling would take longer than it saves"
     return None
+
+
+def _is_long(config: Config, device: torch.device, n_parameters: int) -> bool:
+    batches = config.max_iters * config.gradient_accumulation_steps
+    tokens = batches * config.batch_size * config.block_size
+    if n_parameters * tokens >= _MANY_PARAMETER_TOKENS[device.type]:
+        return True
+    if device.type == "cuda":
+        return batches >= _MANY_GPU_BATCHES
+    may_have_shapes = config.model != "triplu" or has_guest(config.ffn)
+    return may_have_shapes and tokens >= _MANY_TOKENS_FOR_SHAPES
 
 
 def graphs_compiled() -> int:

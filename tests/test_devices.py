@@ -7,13 +7,14 @@ import sys
 
 import pytest
 import torch
-from commands import ROOT, SMALL_PYRAMID, posix_only, python, run
+from commands import ROOT, SMALL_PYRAMID, posix_only, python, refusal, run
 from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import model_shapes
 from nanopoly import hardware, train
+from nanopoly.configurator import load_config
 from scripts import check_gpu
 
 
@@ -41,10 +42,55 @@ def test_a_batch_is_copied_whole_and_waited_for_on_apples_gpu(monkeypatch, devic
     assert machine.take_rows(torch.ones(4, 5)[:, 1:]) == (True, dict(non_blocking=non_blocking))
 
 
-def test_the_gpu_check_does_not_compile_where_training_would_not(monkeypatch):
+@pytest.fixture
+def gpu_check(tmp_path, monkeypatch):
+    """On the CPU, with two layers, no real training, and no time for anything else."""
+    real = check_gpu.run_script
+
+    def run_script(report, words, seconds=None):
+        if words[0] == "train.py":
+            words = ["-c", "print('trained')"]
+        real(report, words, seconds)
+
+    monkeypatch.setattr(check_gpu, "run_script", run_script)
+    monkeypatch.setattr(check_gpu, "LAYERS", ["shapes triangle", "triplu triplu"])
+    return "--device=cpu", "--minutes=0", f"--report={tmp_path / 'gpu.txt'}"
+
+
+@pytest.mark.parametrize("why_not", [None, "Triton is not installed"])
+def test_what_the_gpu_check_has_no_time_for_is_left_out_and_is_no_failure(
+    gpu_check, tmp_path, monkeypatch, why_not
+):
+    monkeypatch.setattr(check_gpu, "why_not_compile", lambda *_: why_not)
+    run(check_gpu, *gpu_check)
+    report = (tmp_path / "gpu.txt").read_text()
+    assert report.count(" ok\n") == 2 and "trained" in report
+    assert report.count("left out") == (3 if why_not else 4)
+
+
+def test_a_wrong_layer_fails_the_gpu_check(gpu_check, monkeypatch):
     monkeypatch.setattr(check_gpu, "why_not_compile", lambda *_: "Triton is not installed")
-    monkeypatch.setattr(torch, "compile", None)
-    assert check_gpu.compare("cpu", "shapes triangle").endswith("ok")
+    monkeypatch.setattr(
+        model_shapes._Polynomial, "forward", lambda _, h, w: w.sum() * h.repeat(1, 1, 3)
+    )
+    assert "1 checks failed" in refusal(check_gpu, *gpu_check)
+
+
+def test_a_gpu_compiles_only_long_runs_and_chooses_the_precision_of_the_recipes(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 0))
+    monkeypatch.setattr(hardware.importlib.util, "find_spec", lambda name: True)
+    gpu = torch.device("cuda")
+
+    def compiles(path, n_parameters, **settings):
+        return not hardware.why_not_compile(load_config(path, None, settings), gpu, n_parameters)
+
+    if not compiles("quickstart.py", 1, compile=True):
+        pytest.skip("cannot compile here")
+    assert not compiles("quickstart.py", 240_000) and not compiles("shakespeare_best.py", 350_000)
+    assert compiles("shakespeare_long.py", 810_000, max_iters=20_000)
+    assert compiles("shakespeare_long.py", 30_000_000)
+    for path in ("shakespeare_best.py", "shakespeare_long.py"):
+        assert hardware.choose_dtype(load_config(path).dtype, gpu) == torch.bfloat16
 
 
 def test_attention_never_drops_out_without_gradients(tiny, tmp_path, monkeypatch):
@@ -128,15 +174,14 @@ def test_make_refuses_an_old_python_at_once_and_replaces_a_venv_that_has_one(tmp
 def test_the_gpu_check_sees_a_wrong_gradient_in_the_compiled_sweep(monkeypatch):
     compile_, backward = torch.compile, model_shapes._Fused.backward
     monkeypatch.setattr(torch, "compile", lambda f, **how: compile_(f, backend="aot_eager", **how))
-    monkeypatch.setattr(check_gpu, "why_not_compile", lambda *_: None)
     torch.compiler.reset()
-    assert check_gpu.compare("cpu", "shapes triangle").endswith("ok")
-    assert check_gpu.compare("cpu", "pyramid hex").endswith("ok")
+    assert check_gpu.compare("cpu", "shapes triangle", True).endswith("ok")
+    assert check_gpu.compare("cpu", "pyramid hex", True).endswith("ok")
     monkeypatch.setattr(
         model_shapes._Fused, "backward", staticmethod(lambda ctx, g: backward(ctx, 1.01 * g))
     )
     torch.compiler.reset()
-    assert check_gpu.compare("cpu", "shapes triangle").endswith("FAILED")
+    assert check_gpu.compare("cpu", "shapes triangle", True).endswith("FAILED")
 
 
 COUNT_PAGE_FAULTS = """
