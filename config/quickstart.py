@@ -26,4 +26,7 @@ eval_interval = 100
 
 seeds = [1, 2, 3]
 tune = {"learning_rate": [2.5e-3, 5e-3, 1e-2]}  # for study.py: each arm gets its own best
-arms = {"swiglu": dict(ffn="swiglu"), "triplu": dict(ffn="triplu")}
+arms = {  # rescale gives both layers the same initial scale
+    "swiglu": dict(ffn=dict(kind="swiglu", rescale=1)),
+    "triplu": dict(ffn=dict(kind="triplu", rescale=1)),
+}

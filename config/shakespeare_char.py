@@ -2,8 +2,9 @@
 
 The `nanogpt` arm is that project's CPU recipe, which it reports at 1.88 nats. The others add rotary
 positions, QK norm, zeroed output projections and Muon. Each has a SwiGLU twin, which separates the
-recipe's gain from the FFN's. The `dash` arms are the quickest that race_sizes.py found for
-each layer; the rest were tuned with TriPLU alone. Every arm evaluates once, at the end.
+recipe's gain from the FFN's. The `dash` arms have each layer's quickest size from race_sizes.py,
+and the fewest steps that reached 1.88. The rest were tuned with TriPLU alone. Every arm evaluates
+once, at the end.
 For times, run the study with --solo. docs/results.md has the race's command.
 Cost: about 40 minutes for the study on 2 CPU cores.
 """

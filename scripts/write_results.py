@@ -75,12 +75,11 @@ def main(argv: list[str]) -> None:
         path.write_text(text, encoding="utf-8")
     images = RESULTS.parent / "docs/img"
     League(RESULTS).figure().savefig(images / "league.png", dpi=130)
-    figure = Figure(figsize=(10, 4.4), layout="constrained")
+    figure = Figure(figsize=(11, 4.4), layout="constrained")
     answer.draw(figure)
     figure.savefig(images / "triplu_vs_swiglu.png", dpi=130)
     for path in RESULTS.glob("*/study.json"):
-        # The league is drawn above, and a search has only trials.
-        if not path.parent.name.startswith(("league", "race_", "shakespeare_search")):
+        if not path.parent.name.startswith("league"):  # the league is drawn above
             plot_study(load_json(path), path.with_suffix(".png"))
 
 

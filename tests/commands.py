@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 import torch
 
-from nanopoly import prepare
+from nanopoly import prepare, train
 from nanopoly.configurator import Config
 from nanopoly.errors import run_command
 
@@ -35,6 +35,24 @@ def refusal(script, *args):
     message = stop.value.code
     assert isinstance(message, str) and len(message.splitlines()) <= 2, message
     return message
+
+
+def run_inline(monkeypatch):
+    """Make a study run train.py in this process. Returns the list of its commands so far."""
+    commands = []
+
+    class Inline:
+        def __init__(self, command, **options):
+            commands.append(dict(flag[2:].split("=", 1) for flag in command[2:]))
+            try:
+                run(train, *command[2:])
+            except SystemExit as stop:
+                options["stderr"].write(str(stop.code).encode())
+
+        poll = terminate = wait = lambda self: 0
+
+    monkeypatch.setattr(subprocess, "Popen", Inline)
+    return commands
 
 
 def start(*args, cwd=ROOT, env=None, **options):

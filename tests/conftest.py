@@ -1,10 +1,9 @@
 import os
 import random
-import subprocess
 
 import pytest
 import torch
-from commands import TINY, run
+from commands import TINY, run, run_inline
 from hypothesis import settings
 
 from nanopoly import train
@@ -49,17 +48,4 @@ def trained(tiny, tmp_path_factory):
 @pytest.fixture
 def launched(monkeypatch):
     """Run train.py in this process, which spares each run the seconds that importing takes."""
-    commands = []
-
-    class Inline:
-        def __init__(self, command, **options):
-            commands.append(dict(flag[2:].split("=", 1) for flag in command[2:]))
-            try:
-                run(train, *command[2:])
-            except SystemExit as stop:
-                options["stderr"].write(str(stop.code).encode())
-
-        poll = terminate = wait = lambda self: 0
-
-    monkeypatch.setattr(subprocess, "Popen", Inline)
-    return commands
+    return run_inline(monkeypatch)

@@ -40,6 +40,8 @@ def test_a_rows_labels_are_those_of_its_config(setting):
     assert labels["Width"] == str(config.model_args["n_embd"])
     assert labels["Steps"] == f"{config.max_iters:,}"
     assert labels["Optimizer"].lower() == config.optimizer
+    assert (labels["Judged\non"] == "validation") == (setting.text == "Shakespeare")
+    assert (labels["Scale\ntuned"] == "no") == (stage in run_league._FINALS)
 
 
 @each_setting

@@ -134,7 +134,7 @@ def test_eigenvalues_and_places_are_those_of_the_weights(bilinear, eigen, monkey
 
 
 def test_the_losses_are_those_of_a_truncated_tensor(bilinear, eigen, tmp_path):
-    before = {path: path.read_bytes() for path in bilinear.iterdir()}
+    before = {path: path.read_bytes() for path in bilinear.rglob("*.*")}
     rows = eigen(bilinear, f"--plot={tmp_path / 'eigen.png'}")
     model, tokenizer, tokens = opened(bilinear)
     losses = [score(model, tokens, 16, tokenizer)["bpc"]]
@@ -149,7 +149,7 @@ def test_the_losses_are_those_of_a_truncated_tensor(bilinear, eigen, tmp_path):
         assert float(cell) == pytest.approx(losses[-1], abs=1e-4)
     assert len({round(loss, 3) for loss in losses}) == 4  # or a probe that did nothing would pass
     assert (tmp_path / "eigen.png").read_bytes().startswith(b"\x89PNG")
-    assert before == {path: path.read_bytes() for path in bilinear.iterdir()}
+    assert before == {path: path.read_bytes() for path in bilinear.rglob("*.*")}
 
 
 def test_the_readout_takes_in_a_gain_and_any_norm(train_one, eigen, monkeypatch):

@@ -274,7 +274,10 @@ def test_a_new_run_sets_the_old_packed_file_aside(tiny, few, tmp_path):
 def test_the_installed_command_packs_and_reports_the_real_size(few, tmp_path):
     shutil.copy(few / "best.pt", tmp_path)
     out = python(
-        "-c", "from nanopoly import launcher; launcher.main()", "quantize", f"--out_dir={tmp_path}"
+        "-c",
+        "from nanopoly import command_line; command_line.main()",
+        "quantize",
+        f"--out_dir={tmp_path}",
     )
     assert f"{(tmp_path / 'packed.pt').stat().st_size:,} bytes" in out
 

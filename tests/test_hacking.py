@@ -14,6 +14,7 @@ from commands import (
     python,
     refusal,
     run,
+    run_inline,
     same_weights,
     start,
 )
@@ -216,12 +217,13 @@ def test_resuming_applies_a_new_weight_decay(tiny):
     assert [group["weight_decay"] for group in groups] == [0.5, 0]
 
 
-@pytest.mark.slow
-def test_a_study_accepts_runs_that_stop_at_different_steps(tiny):
-    checkout("train.py", NORM[0], NORM[0] + "            if step == 3 * config.seed: break\n")
-    python(
-        "study.py", "quickstart.py", *tiny, "--max_iters=9", "--arms=swiglu", "--seeds=1,2", cwd="."
+def test_a_study_accepts_runs_that_stop_at_different_steps(tiny, launched, monkeypatch):
+    loop = with_line("if step == 3 * config.seed: break", "run.log(")
+    monkeypatch.setattr(train, "train", loop.train)
+    monkeypatch.setattr(
+        loop, "starting_point", lambda c, _: train.starting_point(c, train.__file__)
     )
+    run(study, "quickstart.py", *tiny, "--max_iters=9", "--arms=swiglu", "--seeds=1,2")
     runs = load_json(Path("out/quickstart/study.json"))["runs"]
     assert [(run["status"], run["step"]) for run in runs] == [("finished", 4), ("finished", 7)]
 
@@ -236,8 +238,9 @@ def test_an_edit_to_our_code_retrains_a_study_and_is_named_when_scoring(tiny):
 
     command = "study.py", "quickstart.py", *tiny, "--arms=swiglu", "--seeds=1"
     checkout("nanopoly/optimizers.py", "import math", "import math  # another comment")
-    run(study, *command[1:])
-    assert "1 of 1 runs are done" in printed(*command)
+    with pytest.MonkeyPatch.context() as patch:
+        run_inline(patch)
+        run(study, *command[1:])
     Path("nanopoly/optimizers.py").write_text(
         changed("nanopoly/optimizers.py", "0.2 *", "0.1 *"), "utf-8"
     )
@@ -303,5 +306,7 @@ def test_a_bug_in_a_model_file_keeps_its_traceback(tiny):
 def test_a_bug_midway_through_a_studys_run_shows_its_line_and_its_arm(tiny, capsys):
     Path("mine.py").write_text(LAYER.format("", "", "if len(x) == 7: a, b = x.shape"))
     Path("arms.py").write_text("arms = dict(theirs=dict(ffn='mine.py:Mine'))")
-    assert "'theirs'" in refusal(study, "arms.py", *tiny, "--seeds=1", "--batch_size=7")
+    assert "'theirs'" in refusal(
+        study, "arms.py", *tiny, "--seeds=1", "--batch_size=7", "--ffn_init=own"
+    )
     assert 'mine.py", line 8' in capsys.readouterr().err

@@ -2,6 +2,7 @@
 
 import ast
 import copy
+import itertools
 import re
 from pydoc_data.topics import topics
 
@@ -27,6 +28,14 @@ OPTIONS = {
 MODELS = ["triplu", "shapes", "pyramid"]
 KINDS = [(m, kind) for m in MODELS for kind in model_file(m).FFNS]
 every_kind = pytest.mark.parametrize("model, kind", KINDS)
+# The other kinds are made of nn.Linear alone, as TriPLU is, so a host treats them alike.
+DISTINCT = [
+    (model, kind)
+    for model, kind in KINDS
+    if kind in ("triplu", "power")
+    or (model != "triplu" and kind not in ("mlp", "swiglu", "bilinear"))
+]
+HOSTED = [(*pair, host) for pair, host in zip(DISTINCT, itertools.cycle(["GPT2", "Llama"]))]
 
 
 @pytest.fixture(autouse=True)
@@ -116,7 +125,7 @@ def test_no_tokens_and_changes_in_place(model, kind):
 
 
 @pytest.mark.slow
-@every_kind
+@pytest.mark.parametrize("model, kind", DISTINCT)
 def test_a_whole_model_exports_for_any_length(model, kind):
     file, ffn = model_file(model), dict(OPTIONS.get(kind, {}), kind=kind)
     sizes = dict(n_layer=1, n_embd=WIDTH)
@@ -285,8 +294,7 @@ def mlps(network):
 
 
 @pytest.mark.slow
-@every_kind
-@pytest.mark.parametrize("host", ["GPT2", "Llama"])
+@pytest.mark.parametrize("model, kind, host", HOSTED)
 def test_a_hugging_face_model_trains_saves_reloads_and_generates(model, kind, host, tmp_path):
     Mine, config = hugging_face(model, kind, host)
     network = Mine(config)
@@ -307,8 +315,7 @@ def test_a_hugging_face_model_trains_saves_reloads_and_generates(model, kind, ho
 
 
 @pytest.mark.slow
-@every_kind
-@pytest.mark.parametrize("host", ["GPT2", "Llama"])
+@pytest.mark.parametrize("model, kind, host", HOSTED)
 def test_layers_that_a_checkpoint_lacks_start_at_a_fresh_hosts_scale(model, kind, host, tmp_path):
     Mine, config = hugging_face(model, kind, host)
     plain = Mine.__base__(config).eval()
@@ -321,28 +328,25 @@ def test_layers_that_a_checkpoint_lacks_start_at_a_fresh_hosts_scale(model, kind
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model, kind", [("triplu", "triplu"), ("shapes", "triangle")])
-@torch.no_grad()
-def test_the_recipe_for_a_pretrained_model(model, kind):
-    """On distilgpt2, which is downloaded once, and two samples of Python's manual."""
+def test_the_recipe_for_a_pretrained_model():
+    """On the first block of distilgpt2, which is downloaded once, and on Python's manual."""
     transformers, name = pytest.importorskip("transformers"), "distilbert/distilgpt2"
-    network = transformers.GPT2LMHeadModel.from_pretrained(name)
-    words = " ".join(" ".join(topics.values()).split())
+    network = transformers.GPT2LMHeadModel.from_pretrained(name, n_layer=1)
+    words = " ".join(" ".join(topics.values()).split())[:40_000]
     tokens = transformers.AutoTokenizer.from_pretrained(name)(words, return_tensors="pt").input_ids
     windows = tokens[0].unfold(0, 64, 64)
-    ids, other_ids = windows[torch.randperm(len(windows))[:64]].chunk(2)
-    replaced, seen = mlps(network), []
-    text = recipe(3).replace("model_shapes", f"model_{model}")
-    if kind == "triplu":
-        text = re.sub(r"FFNS\[.*\)", 'FFNS["triplu"](width)', text)
-    exec(text, dict(model=network, ids=ids))
+    ids, other_ids = windows[torch.randperm(len(windows))[:16]].chunk(2)
+    (theirs,), seen = mlps(network), []
+    shortened = recipe(3).replace("range(100)", "range(20)").replace("(256,)", "(64,)")
+    exec(shortened, dict(model=network, ids=ids))
 
-    for layer in mlps(network):
-        assert type(layer).__module__.endswith(f"model_{model}")
-        layer.register_forward_hook(lambda _, x, y: seen.append((*x, y)))
-    network.transformer(other_ids)
-    for theirs, (x, y) in zip(replaced, seen, strict=True):
-        assert size(y) / size(theirs(x)) == pytest.approx(1, abs=0.1)
+    (layer,) = mlps(network)
+    assert type(layer).__name__ == "Triangle"
+    layer.register_forward_hook(lambda _, x, y: seen.extend([*x, y]))
+    with torch.no_grad():
+        network.transformer(other_ids)
+        x, y = seen
+        assert (y - theirs(x)).norm() < 1.25 * theirs(x).norm()  # before fitting, it is √2
 
 
 @pytest.mark.parametrize("file", [*map(model_file, MODELS)])

@@ -29,7 +29,7 @@ def code_in(page):
 
 @pytest.mark.slow
 def test_every_module_imports_and_trains_beside_the_users_own_files(site, tmp_path):
-    for name in [*MODULES, "lab"]:
+    for name in {*MODULES, "lab"} - {"model_triplu", "model_shapes", "model_pyramid"}:
         (tmp_path / f"{name}.py").write_text("mine = True")
     (recipe,) = (code for code in code_in("docs/training.md") if "from nanopoly" in code)
     script = f"""

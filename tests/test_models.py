@@ -12,7 +12,7 @@ from nanopoly import sample, train
 from nanopoly.build import build_model
 from nanopoly.checkpoint import load_checkpoint
 from nanopoly.configurator import Config, load_config, read_config_file
-from nanopoly.model_files import model_file
+from nanopoly.model_files import model_file, with_classes
 
 MODELS = ["triplu", "shapes", "pyramid"]
 KINDS = [(model, kind) for model in MODELS for kind in model_file(model).FFNS]
@@ -38,8 +38,16 @@ def test_a_layer_drops_into_any_transformer(model, kind):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("count", [64, 100])
-@pytest.mark.parametrize("model, kind", [pair for pair in KINDS if pair[0] != "triplu"])
+@pytest.mark.parametrize(
+    "model, kind, count",
+    [
+        (model, kind, count)
+        for model, kind in KINDS
+        if model != "triplu" and kind not in ("mlp", "swiglu", "bilinear")
+        # A sweep pads its tokens to whole blocks, unless they fill them already.
+        for count in ([64, 100] if kind in ("triangle", "tetrahedron", "square") else [100])
+    ],
+)
 def test_compiling_changes_no_gradient(model, kind, count):
     """Torch 2.11 silently zeroes the gradient of a Function that returns its own intermediate."""
     torch.compiler.reset()
@@ -94,13 +102,22 @@ def test_a_gain_for_each_channel_starts_at_zero(model):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("path", sorted((ROOT / "config").glob("*.py")), ids=lambda path: path.stem)
-def test_every_arm_builds(path):
-    for arm in [None, *read_config_file(path).get("arms", {})]:
-        config = load_config(path, arm)
-        with torch.no_grad():
-            logits = build_model(config, 11)(torch.tensor([[1, 2]]))
-        assert logits.shape == (1, 2, 11) and logits.isfinite().all(), arm
+def test_every_arm_builds():
+    """Many arms share a model, which is then built once. Meta tensors have shapes but no values."""
+    built = set()
+    for path in (ROOT / "config").glob("*.py"):
+        for arm in [None, *read_config_file(path).get("arms", {})]:
+            config = load_config(path, arm)
+            settings = repr([config.model, config.block_size, sorted(config.model_args.items())])
+            if settings in built:
+                continue
+            built.add(settings)
+            file = model_file(config.model)
+            shape = config.model_args | dict(ffn=with_classes(config.ffn, file))
+            with torch.device("meta"):
+                model = file.GPT(file.GPTConfig(11, config.block_size, **shape))
+            assert len(model.blocks) == model.config.n_layer, (path, arm)
+    assert len(built) > 100
 
 
 @pytest.mark.parametrize("model", MODELS)

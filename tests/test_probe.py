@@ -75,7 +75,7 @@ def test_pmi_gives_paired_differences(trained, train_one, probed):
 
 @pytest.mark.slow
 def test_sixteen_bits_change_almost_nothing_and_two_bits_a_lot(trained, probed):
-    before = {path: path.read_bytes() for path in trained.iterdir()}
+    before = {path: path.read_bytes() for path in trained.rglob("*.*")}
     rows = probed("round", trained, "--bits=2", "--bits=16")  # so the 2 must have been undone
     assert abs(rows["16 bits: all weights"][0]) < 1e-3 < 0.05 < rows["2 bits: all weights"][0]
     assert abs(rows["16 bits: activations"][0]) < 0.01 < rows["2 bits: activations"][0]
@@ -94,7 +94,7 @@ def test_sixteen_bits_change_almost_nothing_and_two_bits_a_lot(trained, probed):
 
     rows = probed("round", trained, "--bits=2", "--clip=max")
     assert rows["2 bits: output projections"][0] == rise(trained, by_the_largest)
-    assert before == {path: path.read_bytes() for path in trained.iterdir()}
+    assert before == {path: path.read_bytes() for path in trained.rglob("*.*")}
 
 
 def test_the_best_clip_gives_up_an_outlier():

@@ -8,8 +8,9 @@ import torch
 from commands import refusal, run
 from nanopoly.sample import generate_text
 
-from nanopoly import prepare, prompts, sample, train
+from nanopoly import prepare, sample, train
 from nanopoly.checkpoint import load_checkpoint, load_model
+from nanopoly.data import prompts
 from nanopoly.data.tokenizer import END_OF_TEXT, Tokenizer
 
 

@@ -710,7 +710,7 @@ def test_only_long_cpu_runs_compile_by_default():
         return not hardware.why_not_compile(load_config(path), torch.device("cpu"), n_parameters)
 
     assert compiles("shapes.py", 120_000) and compiles("pyramid_map.py", 1_700_000)
-    assert not compiles("quickstart.py", 250_000)
+    assert not compiles("quickstart.py", 250_000) and not compiles("shakespeare_best.py", 350_000)
 
 
 @pytest.mark.parametrize("steps", [10, 10**6])

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 from matplotlib.figure import Figure
 
@@ -19,10 +20,12 @@ class Setting:
     width: int
     optimizer: str
 
+    def stored(self) -> dict[str, Any]:
+        return load_json(TOP / "results" / self.study / "study.json")
+
     def arms(self) -> tuple[Arm, Arm]:
         """TriPLU's runs, and SwiGLU's."""
-        stored = load_json(TOP / "results" / self.study / "study.json")
-        by_name = {arm.name: arm for arm in best_arms(stored)}
+        by_name = {arm.name: arm for arm in best_arms(self.stored())}
         return by_name["triplu"], by_name["swiglu"]
 
     def differences(self) -> list[float]:
@@ -39,6 +42,8 @@ class Setting:
             "Steps": f"{triplu.runs[0]['step']:,}",
             "Optimizer": self.optimizer,
             "Seeds": str(len(triplu.runs)),
+            "Scale\ntuned": "yes" if "ffn.rescale" in self.stored()["tuning"] else "no",
+            "Judged\non": "heldout" if triplu.split == "heldout" else "validation",
         }
 
 
@@ -52,12 +57,21 @@ SETTINGS = [
     Setting("league_wikitext", "WikiText-2", "word pieces", 96, "Muon"),
     Setting("triplu_bpe_tuned", "TinyStories", "word pieces", 96, "AdamW"),
 ]
-_COLUMN_EDGES = 0.0, 0.21, 0.43, 0.56, 0.68, 0.88  # of the labels, as shares of their panel
+_COLUMN_EDGES = (
+    0.0,
+    0.165,
+    0.33,
+    0.425,
+    0.515,
+    0.66,
+    0.755,
+    0.855,
+)  # of the labels, as shares of their panel
 
 
 def draw(figure: Figure) -> None:
     """A row for each setting: its labels, and then its mean difference with a 95% interval."""
-    table, gaps = figure.subplots(1, 2, sharey=True, width_ratios=[6, 5])
+    table, gaps = figure.subplots(1, 2, sharey=True, width_ratios=[2, 1])
     table.axis("off")
     for x, heading in zip(_COLUMN_EDGES, SETTINGS[0].labels()):
         table.text(x, -0.9, heading, weight="bold", va="center")
@@ -76,6 +90,6 @@ def draw(figure: Figure) -> None:
     gaps.axvline(0, color="0.2", linewidth=1, zorder=1)
     gaps.text(0, -0.9, "← TriPLU is better  ", ha="right", va="center", color=COLOURS[1])
     gaps.set_ylim(len(SETTINGS) - 0.4, -1.4)
-    tidy(gaps, "TriPLU's loss minus SwiGLU's, in nats per character,\nwith its 95% interval", "")
+    tidy(gaps, "TriPLU's loss minus SwiGLU's,\nin nats per character, with its 95% interval", "")
     gaps.set_yticks([])
     gaps.spines["left"].set_visible(False)
