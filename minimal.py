@@ -30,10 +30,11 @@ def orthogonalize(x: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def muon_step(weight: Tensor, gradient: Tensor, average: Tensor, learning_rate: float) -> None:
+def muon_step(weight: Tensor, average: Tensor, learning_rate: float) -> None:
     """Muon (Jordan et al. 2024) is momentum, with the update made nearly orthogonal."""
-    average.lerp_(gradient, 1 - MOMENTUM)
-    update = orthogonalize(gradient.lerp(average, MOMENTUM))
+    assert weight.grad is not None
+    average.lerp_(weight.grad, 1 - MOMENTUM)
+    update = orthogonalize(weight.grad.lerp(average, MOMENTUM))
     update *= 0.2 * math.sqrt(max(weight.shape))  # as large as an update of AdamW
     weight -= learning_rate * (update + WEIGHT_DECAY * weight)
 
@@ -55,7 +56,8 @@ def main(path: str) -> None:
     torch.manual_seed(1)
     model = GPT(GPTConfig(len(characters), BLOCK_SIZE, rotary=True, qk_norm=True, out_std=0))
     # Muon trains the blocks' matrices, and AdamW the rest. The norms get no weight decay.
-    averages = {p: torch.zeros_like(p) for p in model.blocks.parameters() if p.dim() == 2}
+    matrices = [p for p in model.blocks.parameters() if p.dim() == 2]
+    averages = [torch.zeros_like(p) for p in matrices]  # of their gradients
     tables = {"params": [model.tokens.weight, model.head.weight], "weight_decay": WEIGHT_DECAY}
     norms = {"params": [p for p in model.parameters() if p.dim() == 1], "weight_decay": 0}
     adamw = torch.optim.AdamW([tables, norms], betas=(MOMENTUM, 0.95))
@@ -71,8 +73,8 @@ def main(path: str) -> None:
         for group in adamw.param_groups:
             group["lr"] = learning_rate
         adamw.step()
-        for weight, average in averages.items():
-            muon_step(weight, weight.grad, average, learning_rate)  # type: ignore[arg-type]
+        for weight, average in zip(matrices, averages):
+            muon_step(weight, average, learning_rate)
         if step % 100 == 0:
             print(f"step {step}: training loss {loss.item():.4f}")
 

@@ -223,7 +223,7 @@ class _Block(nn.Module):
         self.drop = nn.Dropout(config.dropout)
         self.attn_norm = nn.LayerNorm(level.width)
         self.attn = _Attention(config, level.width)
-        with _own_random_stream():
+        with _own_random_stream():  # also without an FFN, so that later weights do not shift
             self.ffn: Any = None if options is None else _build_ffn(config, level, options)
         if options is not None:
             self.ffn_norm = nn.LayerNorm(level.width)
@@ -1405,6 +1405,8 @@ def _build_ffn(config: GPTConfig, level: Level, options: dict[str, Any]) -> nn.M
         own_options = _default_sizes(make, level, own_options.get("heads", 1)) | own_options
         make = FFNS[make]
     layer = make(level.width, **own_options)
+    if not isinstance(layer, nn.Module):
+        raise ValueError(f"an ffn must give an nn.Module, not {type(layer).__name__}")
     if config.ffn_init == "model":
         for part in layer.modules():
             if isinstance(part, nn.Linear):

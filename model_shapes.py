@@ -408,7 +408,7 @@ class _Block(nn.Module):
         self.drop = nn.Dropout(config.dropout)
         self.attn_norm = nn.LayerNorm(config.n_embd)
         self.attn = _Attention(config)
-        with _own_random_stream():
+        with _own_random_stream():  # also without an FFN, so that later weights do not shift
             self.ffn: Any = None if options is None else _build_ffn(config, options)
         if options is not None:
             self.ffn_norm = nn.LayerNorm(config.n_embd)
@@ -1132,6 +1132,8 @@ def _build_ffn(config: GPTConfig, options: dict[str, Any]) -> nn.Module:
         _check_kind(make, own_options)
         make = FFNS[make]
     layer = make(config.n_embd, **own_options)
+    if not isinstance(layer, nn.Module):
+        raise ValueError(f"an ffn must give an nn.Module, not {type(layer).__name__}")
     if config.ffn_init == "model":
         for part in layer.modules():
             if isinstance(part, nn.Linear):

@@ -218,7 +218,7 @@ class _Block(nn.Module):
         if options is not None:
             self.ffn_norm = nn.LayerNorm(config.n_embd, bias=False)
             self.ffn_mix = _LookBack(config) if config.look_back else nn.Identity()
-        with _own_random_stream():
+        with _own_random_stream():  # also without an FFN, so that later weights do not shift
             self.ffn: Any = None if options is None else _build_ffn(config, options)
         # Two optional numbers can multiply the FFN's output. Both are None by default.
         self.gain = _rezero_gain(options, config.n_embd)  # learned, for the option "rezero"
@@ -632,6 +632,8 @@ def _build_ffn(config: GPTConfig, options: dict[str, Any]) -> nn.Module:
     if "out_std" in _argument_names(make):
         own_options.setdefault("out_std", out_std)
     layer = make(config.n_embd, **own_options)
+    if not isinstance(layer, nn.Module):
+        raise ValueError(f"an ffn must give an nn.Module, not {type(layer).__name__}")
     if config.ffn_init == "model":
         _initialise_like_ours(layer, out_std)
     return layer

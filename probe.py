@@ -41,7 +41,9 @@ def _open_run(folder: str, options: argparse.Namespace) -> Subject:
     checkpoint = load_checkpoint(folder)
     stored = checkpoint["data"]
     try:
-        settings = replace(config_of(checkpoint), dataset=options.dataset or stored["folder"])
+        settings = replace(
+            config_of(checkpoint, options.ffn_file), dataset=options.dataset or stored["folder"]
+        )
         tokenizer = Tokenizer.from_dict(checkpoint["tokenizer"])
         data = prepare.dataset_for(settings, tokenizer, earlier=stored)
     except ValueError as error:

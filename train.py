@@ -34,7 +34,8 @@ from nanopoly.start import can_resume, starting_point, stored_result
 
 def train(config: Config) -> dict[str, Any]:
     """Run `config` to its end, and return what result.json holds."""
-    start = starting_point(config, inspect.getfile(train))  # loads a checkpoint, if one is named
+    this_file = inspect.getfile(train)  # a run records a hash of its code
+    start = starting_point(config, this_file)  # loads a checkpoint, if one is named
     config = start.config
     data = prepare.dataset_for(config, start.tokenizer, start.earlier_data)
     model = build_model(config, len(data.tokenizer.tokens), start.saved)
@@ -42,7 +43,7 @@ def train(config: Config) -> dict[str, Any]:
     forward = machine.speed_up(with_few_bits(model, config))  # the model, as training calls it
     optimizers = build_optimizers(model, config)  # AdamW, and maybe Muon
 
-    # However the loop ends, even by an error, `run` saves the last finished step.
+    # This refuses a model that reads ahead. However the loop ends, it saves the last finished step.
     with open_run(start, data, model, optimizers, machine) as run:
         for step in range(run.step, config.max_iters):
             # Each step has a seed of its own, so that a resumed run draws the same dropout.
@@ -68,7 +69,7 @@ def train(config: Config) -> dict[str, Any]:
                 # Under torchrun, the processes exchange gradients only after the last rows.
                 forward.require_backward_grad_sync = rows.stop >= len(x)
                 with machine.autocast():
-                    logits = forward(x[rows].view(-1, window))  # (rows, window, vocab_size)
+                    logits = forward(x[rows].view(-1, window))  # (B, window, vocab_size)
                 loss = F.cross_entropy(logits.flatten(0, 1).float(), y[rows].flatten())
                 share = len(x[rows]) / len(x)  # of the step's rows
                 mean_loss += share * loss.detach()  # what is reported

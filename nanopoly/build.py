@@ -1,5 +1,6 @@
 """Build the model that a run asks for: set the seed, and call its file's GPT, once."""
 
+import re
 import traceback
 from dataclasses import fields
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nanopoly import code_hashes, hardware, model_files
+from nanopoly import code_hashes, hardware, model_files, old_formats
 from nanopoly.configurator import Config
 from nanopoly.few_bits import disturb_values
 from nanopoly.roles import role_of
@@ -28,10 +29,15 @@ def build_model(
     cpu = torch.device("cpu")  # so that a seed gives the same weights on every device
     with (
         hardware.seeded(config.seed, cpu),
-        hardware.repeatable(cpu, empty_tensors_hold_nan=True),  # for _check
+        # Torch fills empty tensors only in its repeatable mode. _check looks for those NaNs.
+        hardware.repeatable(cpu, empty_tensors_hold_nan=True),
         code_hashes.noting_files_read() as files_read,
     ):
-        model = _construct(config, vocab_size)
+        if saved and saved["one_random_stream"]:
+            with old_formats.one_random_stream(config) as old_config:
+                model = _construct(old_config, vocab_size)
+        else:
+            model = _construct(config, vocab_size)
     _check(model)
     model.files_read = files_read
     model.roles = {name: role_of(model, name) for name, _ in model.named_parameters()}
@@ -51,7 +57,8 @@ def _construct(config: Config, vocab_size: int) -> Model:
     try:
         return file.GPT(file.GPTConfig(vocab_size=vocab_size, **settings))
     except (AttributeError, TypeError) as error:
-        if not (str(error).startswith("'int' object") and model_files.has_guest(config.ffn)):
+        asks_an_int = re.match("'int' object (has no attribute|is not subscriptable)", str(error))
+        if not (asks_an_int and model_files.has_guest(config.ffn)):
             raise
         line = traceback.extract_tb(error.__traceback__)[-1]
         cause = f"{error}, in line {line.lineno} of {line.filename}"
@@ -59,9 +66,6 @@ def _construct(config: Config, vocab_size: int) -> Model:
 
 
 def _check(model: Model) -> None:
-    for block in model.blocks:
-        if not isinstance(block.ffn, nn.Module | None):
-            raise ValueError(f"an ffn must give an nn.Module, not {type(block.ffn).__name__}")
     for name, p in model.named_parameters():
         if nn.parameter.is_lazy(p):
             raise ValueError("a layer cannot use lazy modules; give each one its sizes")

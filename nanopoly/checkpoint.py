@@ -1,7 +1,6 @@
 """Storing a model, and loading it again."""
 
 import io
-import os
 import zipfile
 from collections.abc import Sequence
 from dataclasses import fields, replace
@@ -71,7 +70,7 @@ def load_model(
 
     The code of a layer from another file is run only if `ffn_file` names that file.
     """
-    config = config_of(vouched_for(checkpoint, ffn_file))
+    config = config_of(checkpoint, ffn_file)
     _warn_of_edits(checkpoint, config)
     tokenizer = Tokenizer.from_dict(checkpoint["tokenizer"])
     model = build_model(config, len(tokenizer.tokens), checkpoint, device)
@@ -93,13 +92,25 @@ def _warn_of_edits(checkpoint: dict[str, Any], config: Config) -> None:
 
 
 def _where_its_code_is(checkpoint: dict[str, Any]) -> str:
-    copies = sorted(Path(checkpoint.get("folder", ""), CODE_COPY).rglob("*.py"))
-    flags = " ".join(f"--ffn_file={path}" for path in copies)
-    return f"; to use the code that it was trained with, add {flags}" if copies else ""
+    """A run that was resumed after an edit has set its earlier copy aside."""
+    folder = Path(checkpoint.get("folder", ""))
+    for copy in [folder / CODE_COPY, *folder.glob(f"previous-*/{CODE_COPY}")]:
+        paths = sorted(copy.rglob("*.py"))
+        hashes = {code_hashes.file_hash(path) for path in paths}
+        if paths and hashes <= set(checkpoint["code"].values()):
+            flags = " ".join(f"--ffn_file={path}" for path in paths)
+            return f"; to use the code that it was trained with, add {flags}"
+    return ""
 
 
-def config_of(checkpoint: dict[str, Any]) -> Config:
-    """A checkpoint's settings, without any that have since been taken out of the code."""
+def config_of(
+    checkpoint: dict[str, Any], ffn_file: str | Sequence[str] = (), named_model: str = ""
+) -> Config:
+    """A checkpoint's settings, without any that have since been taken out of the code.
+
+    A checkpoint may come from anyone, so we never import a file just because it names one. The
+    user must have named it too, in `ffn_file` or as the model of a run.
+    """
 
     def known(settings: dict[str, Any], config_class: Any) -> dict[str, Any]:
         names = {key.name for key in fields(config_class)}
@@ -108,6 +119,7 @@ def config_of(checkpoint: dict[str, Any]) -> Config:
         return {key: value for key, value in settings.items() if key in names}
 
     config = Config(**known(checkpoint["config"], Config))
+    config = with_named_files(config, ffn_file, checkpoint["ffn_hashes"], named_model)
     return replace(config, model_args=known(config.model_args, model_file(config.model).GPTConfig))
 
 
@@ -130,29 +142,31 @@ def load_weights(model: Model, checkpoint: dict[str, Any]) -> None:
 # ---- Which code a checkpoint may run ----
 
 
-def vouched_for(
-    checkpoint: dict[str, Any], files: str | Sequence[str], named_model: str = ""
-) -> dict[str, Any]:
-    """The checkpoint, with its model file and its guests taken from `files`, which the user named.
-
-    A checkpoint may come from anyone, so we never import a file just because it names one.
-    """
+def with_named_files(
+    config: Config, files: str | Sequence[str], ffn_hashes: dict[str, str], named_model: str
+) -> Config:
+    """The config, with its model file and its guests taken from `files`. Others are refused."""
     files = [files] if isinstance(files, str) else [str(file) for file in files]
     files = [file for file in files if file]
-    config = checkpoint["config"]
-    name = model_files.model_name(config["model"])
-    model_copies = [file for file in files if Path(file).name == f"model_{name}.py"]
-    model = model_copies[0] if model_copies else config["model"]
-    if not model_copies and model != named_model and model_files.model_path(model).parent != TOP:
-        cause = f"this model is code in model_{name}.py, which a checkpoint never runs"
-        remedy = f"add --ffn_file={os.path.relpath(model_files.model_path(model))}"
-        raise ValueError(f"{cause}; if you trust that file, {remedy}")
+    file_name = f"model_{model_files.model_name(config.model)}.py"
+    model_copies = [file for file in files if Path(file).name == file_name]
+    ours = [path for path in TOP.glob("model_*.py") if path.stem == f"model_{config.model}"]
+    if not (model_copies or ours or config.model == named_model):
+        cause = f"this model is code in {file_name}, which a checkpoint never runs"
+        raise ValueError(f"{cause}; if you trust that file, add --ffn_file={file_name}")
+    model = model_copies[0] if model_copies else config.model
+    if (
+        model_copies
+        and ours
+        and model_files.place_hash(model) == model_files.place_hash(str(ours[0]))
+    ):
+        model = config.model  # the copy is no different, and a name needs no flag later
 
     def relocated(spec: Spec) -> Any:
         place = place_of(spec)
         if not place or model_files.is_built_in(place):
             return spec.get("kind")
-        stored_hash = checkpoint["ffn_hashes"].get(place)
+        stored_hash = ffn_hashes.get(place)
         same_code = [file for file in files if model_files.place_hash(file) == stored_hash]
         same_name = [file for file in files if Path(file).name == Path(place).name]
         layer_files = [file for file in files if file not in model_copies]
@@ -163,7 +177,7 @@ def vouched_for(
             raise ValueError(f"{cause}; if you trust that file, name it with --ffn_file")
         return found[0] + spec["kind"].removeprefix(place)
 
-    model_args = dict(config["model_args"])
+    model_args = dict(config.model_args)
     if "ffn" in model_args:
         model_args["ffn"] = model_files.with_kinds(model_args["ffn"], relocated)
-    return checkpoint | {"config": config | {"model": model, "model_args": model_args}}
+    return replace(config, model=model, model_args=model_args)

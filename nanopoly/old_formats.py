@@ -5,17 +5,25 @@ Checkpoint formats:
     2   adds `ffn_hashes`, and the best evaluation in `progress`
     3   adds `roles`, `code` and `reading`
     4   adds `precision` and `files_read`, marks few-bit weights, and moves one kind of multiplier
-    5   holds each role as one word, moves `ffn_init` among the model's settings, adds `gradients`
+    5   adds `gradients` and `one_random_stream`, holds each role as one word, and moves `ffn_init`
+        among the model's settings
 """
 
 import math
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from statistics import fmean
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
+
+from nanopoly.configurator import Config
+from nanopoly.model_files import model_file
 
 CHECKPOINT_FORMAT = 5
 
@@ -34,11 +42,25 @@ def upgraded_checkpoint(checkpoint: dict[str, Any]) -> dict[str, Any]:
             for name, tensor in checkpoint["model"].items()
         }
     if checkpoint["format"] < 5:
+        checkpoint["one_random_stream"] = True
         checkpoint["roles"] = {name: role["kind"] for name, role in checkpoint["roles"].items()}
         config = checkpoint["config"]
         if config.pop("ffn_init", None) == "model":
             config["model_args"]["ffn_init"] = "model"
     return checkpoint
+
+
+@contextmanager
+def one_random_stream(config: Config) -> Iterator[Config]:
+    """Up to format 4, a whole model was built from one random stream, and so it must be again.
+
+    A layer may draw something that a checkpoint does not hold, such as a fixed permutation.
+    """
+    # ffn_init would draw more numbers, only for weights that the checkpoint replaces.
+    model_args = {key: value for key, value in config.model_args.items() if key != "ffn_init"}
+    file = model_file(config.model)
+    with mock.patch.object(file, "_own_random_stream", nullcontext, create=True):
+        yield replace(config, model_args=model_args)
 
 
 def match_old_multipliers(model: Any, weights: dict[str, Tensor]) -> None:

@@ -30,11 +30,12 @@ def role_of(model: nn.Module, name: str) -> str:
 
     parameter = model.get_parameter(name)
     is_vector = parameter.squeeze().dim() < 2
-    # A norm's scale is named weight too. A triangle's vector differs by the proj_out beside it.
+    # A norm's scale is a vector named weight too, but unlike a triangle, a norm has no proj_out.
     if own_name == "weight" and (parameter.dim() > 1 or hasattr(owner, "proj_out")):
         return "weight"
-    is_named_gain = own_name.endswith(("gain", "bias", "shares"))  # look_back's shares are gains
-    if is_vector or is_named_gain or not parameter.requires_grad:
+    is_named_gain = own_name.endswith(("gain", "bias"))
+    is_look_back = name.endswith("_mix.shares")
+    if is_vector or is_named_gain or is_look_back or not parameter.requires_grad:
         return "gain"
     return "unknown"
 

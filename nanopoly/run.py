@@ -42,8 +42,15 @@ from nanopoly.hardware import Machine
 from nanopoly.scoring import capped, score
 from nanopoly.start import Start, changes_since, full_config
 
-RUN_FILES = ["ckpt.pt", "best.pt", "metrics.jsonl", "result.json", "loss.png", "*packed.pt"]
-RUN_FILES += [CODE_COPY]
+RUN_FILES = [
+    "ckpt.pt",
+    "best.pt",
+    "metrics.jsonl",
+    "result.json",
+    "loss.png",
+    "*packed.pt",
+    CODE_COPY,
+]
 _MOST_COMPILING_STEPS = 8  # a model that needs more will probably need one at every step
 _GPU_READ_INTERVAL = 10  # reading a number from a GPU waits for it, so we do that only this often
 
@@ -52,7 +59,10 @@ _GPU_READ_INTERVAL = 10  # reading a number from a GPU waits for it, so we do th
 def open_run(
     start: Start, data: Dataset, model: Model, optimizers: list[Optimizer], machine: Machine
 ) -> Iterator["Run"]:
-    """Take the folder, and resume if asked. However the block is left, no finished step is lost."""
+    """Check the model, take the folder, and resume if asked.
+
+    However the block is left, no finished step is lost.
+    """
     config = start.config
     data.require_block(config.block_size)
     run = Run(start, data, model, optimizers, machine)
@@ -131,6 +141,7 @@ class Run:
         self.ffn_hashes = model_files.place_hashes(self.config.ffn)
         self.model_code = _model_code(self.config)
         self.files_read: dict[str, str] = {}
+        self.one_random_stream = bool(start.saved and start.saved["one_random_stream"])
         self.progress = _Progress(start.identity(data, self.code), origin=start.origin)
         self.result: dict[str, Any] = {}
         self.saved_step = 0
@@ -152,6 +163,7 @@ class Run:
         """The loop changes the weights inside this block. When it ends, the step is done."""
         self.is_updating = True
         yield
+        # A loop that updates only at some steps leaves gradients behind, which resuming needs.
         parameters = self.model.named_parameters()
         self.gradients = {name: p.grad.clone() for name, p in parameters if p.grad is not None}
         self._count_step(step)
@@ -159,6 +171,8 @@ class Run:
 
     def log(self, step: int, loss: Tensor, gradient_norm: Tensor) -> None:
         """Keep a step's loss for `train_loss`, and print it every `log_interval` steps."""
+        if self.step != step + 1:  # or nothing would ever be saved
+            raise ValueError("the loop must pass through `with run.update(step):` at every step")
         self.unread[step + 1] = loss.detach()
         interval = self.config.log_interval
         is_printed = interval > 0 and (step + 1) % interval == 0
@@ -371,14 +385,10 @@ class Run:
             files_read=self.files_read,
             ffn_hashes=self.ffn_hashes,
             roles=self.model.roles,
+            one_random_stream=self.one_random_stream,
             step=self.step,
         )
-        for name, code in self.model_code.items():
-            path = self.folder / CODE_COPY / name
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with write_atomically(path) as file:
-                file.write(code)
-        self.model_code = {}  # once is enough
+        self._save_model_code()
         # best.pt goes first. After a crash between the two files, resuming writes it again.
         if self.progress.best.get("step") == self.step:
             save_checkpoint(self.folder / "best.pt", **contents)
@@ -392,6 +402,16 @@ class Run:
         self.saved_step = self.step
         set_aside(self.folder, ["result.json"])  # it is there if a finished run is being extended
         self._write_metrics()
+
+    def _save_model_code(self) -> None:
+        copies = {self.folder / CODE_COPY / name: code for name, code in self.model_code.items()}
+        if any(path.exists() and path.read_bytes() != code for path, code in copies.items()):
+            set_aside(self.folder, [CODE_COPY])  # best.pt may be from before the edit
+        for path, code in copies.items():
+            if not path.exists():
+                path.parent.mkdir(parents=True, exist_ok=True)
+                with write_atomically(path) as file:
+                    file.write(code)
 
     def _write_metrics(self) -> None:
         with write_atomically(self.folder / "metrics.jsonl") as file:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from nanopoly import TOP, code_hashes, hardware, model_files
-from nanopoly.checkpoint import config_of, load_checkpoint, vouched_for
+from nanopoly.checkpoint import config_of, load_checkpoint, with_named_files
 from nanopoly.configurator import Config
 from nanopoly.data.dataset import Dataset, short_hash
 from nanopoly.data.tokenizer import Tokenizer
@@ -74,9 +74,8 @@ def _load_to_resume(start: Start) -> None:
     if saved["tokenizer"]["kind"] != "char":  # BPE, if prepared again, may learn other merges
         start.tokenizer = Tokenizer.from_dict(saved["tokenizer"])
     if config.ffn_file and not start.origin:  # the code may have moved, or be the run's own copy
-        asked = vouched_for(saved | {"config": vars(config)}, config.ffn_file, config.model)
-        start.config = Config(**asked["config"])
-        saved = vouched_for(saved, config.ffn_file, config.model)
+        start.config = with_named_files(config, config.ffn_file, saved["ffn_hashes"], config.model)
+        saved["config"] = vars(config_of(saved, config.ffn_file, config.model))
     start.saved = saved
 
 
@@ -98,7 +97,7 @@ def _take_shape_from_checkpoint(start: Start) -> None:
     """A fine-tuned model keeps its settings, but for dropout and, where it can, block_size."""
     assert start.saved is not None
     config = start.config
-    old = config_of(vouched_for(start.saved, config.ffn_file, config.model))
+    old = config_of(start.saved, config.ffn_file, config.model)
     model_args = old.model_args | {"dropout": config.model_args.get("dropout", 0.0)}
     block_size = old.block_size
     # Learned positions can be cut short, but there are none for later places.

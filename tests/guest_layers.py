@@ -245,6 +245,15 @@ class FromADict(Apart):
         super().__init__(cfg["emb_dim"], 4 * cfg["emb_dim"])
 
 
+class Permuted(Twin):
+    def __init__(self, n):
+        super().__init__(n)
+        self.order = torch.randperm(n)  # no checkpoint holds this
+
+    def forward(self, x):
+        return super().forward(x[..., self.order])
+
+
 class Masked(Twin):
     """It keeps the larger half of proj_out's initial weights."""
 

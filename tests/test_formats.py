@@ -7,7 +7,7 @@ import pytest
 from commands import ROOT, load_dataset, metrics_in
 from nanopoly.train import train
 
-from nanopoly.checkpoint import config_of, load_checkpoint, load_model, vouched_for
+from nanopoly.checkpoint import config_of, load_checkpoint, load_model
 from nanopoly.configurator import Config
 from nanopoly.files import load_json
 from nanopoly.lab.study.report import format_study
@@ -81,7 +81,7 @@ def test_a_guest_of_format_3_scores_as_it_did_and_resumes(tmp_path):
     assert score(model, data.splits["val"], 8, tokenizer)["loss"] == pytest.approx(loss, abs=1e-3)
 
     shutil.copy(folder / "ckpt.pt", tmp_path)
-    config = config_of(vouched_for(saved, layers))
+    config = config_of(saved, layers)
     here = dict(dataset=str(data.folder), out_dir=str(tmp_path), ffn_file=layers)
     train(replace(config, **here, init_from="resume", max_iters=12))
     unbroken = metrics_in(folder)[-1]  # of the same run, with max_iters=12
@@ -113,8 +113,22 @@ def test_a_multiplier_opens_wherever_it_was_stored_and_resumes(path, tmp_path):
     assert score(model, data.splits["val"], 8, tokenizer)["loss"] == pytest.approx(now, abs=1e-4)
 
     shutil.copy(path, tmp_path / "ckpt.pt")
-    config = config_of(vouched_for(saved, layers))
+    config = config_of(saved, layers)
     here = dict(dataset=str(data.folder), out_dir=str(tmp_path), ffn_file=layers)
     train(replace(config, **here, init_from="resume", max_iters=12))
     model, _ = load_model(load_checkpoint(tmp_path / "ckpt.pt"), ffn_file=[layers])
     assert score(model, data.splits["val"], 8, tokenizer)["loss"] == pytest.approx(later, abs=1e-3)
+
+
+def test_what_an_old_layer_drew_and_did_not_store_is_drawn_again(tmp_path):
+    layers, data = str(ROOT / "tests/guest_layers.py"), load_dataset(STORED / "data")
+    shutil.copy(ROOT / "tests/format4/permuted.pt", tmp_path / "ckpt.pt")
+    saved = load_checkpoint(tmp_path)
+    here = dict(dataset=str(data.folder), out_dir=str(tmp_path), ffn_file=layers)
+    train(replace(config_of(saved, layers), **here, init_from="resume", max_iters=12))
+    for checkpoint, loss in zip([saved, load_checkpoint(tmp_path / "ckpt.pt")], saved["expected"]):
+        model, tokenizer = load_model(checkpoint, ffn_file=[layers])
+        assert [block.ffn.order.tolist() for block in model.blocks] == saved["orders"]
+        assert score(model, data.splits["val"], 8, tokenizer)["loss"] == pytest.approx(
+            loss, abs=1e-4
+        )

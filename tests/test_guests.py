@@ -286,6 +286,7 @@ def test_an_edit_changes_the_runs_that_use_the_file_and_no_others(kind, monkeypa
         ("mine.py:Triplet", "no layer 'Triplet'"),
         ("mine.py:Mixer", "must take n_embd and its options"),
         ("odd.py:number", "must give an nn.Module"),
+        ("odd.py:nothing", "must give an nn.Module"),
         ("triangle", "model_shapes:Triangle"),
         ("odd.py:narrow", "its input's shape"),
         (json.dumps(dict(kind="swiglu", rescale="yes")), "rescale must be"),
@@ -295,7 +296,8 @@ def test_an_edit_changes_the_runs_that_use_the_file_and_no_others(kind, monkeypa
 )
 def test_mistakes_are_named(tiny, ffn, cause):
     Path("odd.py").write_text(
-        "import torch\nnumber = abs\nnarrow = lambda n: torch.nn.Linear(n, 3)"
+        "import torch\nnumber = abs\nnothing = lambda n: None\n"
+        "narrow = lambda n: torch.nn.Linear(n, 3)"
     )
     assert cause in refusal(train, *tiny, f"--ffn={ffn}", "--out_dir=run")
 
@@ -388,3 +390,30 @@ def test_a_layer_that_counts_its_instances_is_built_once_by_each_command(tiny):
     assert len(module.made) == 2
     load_model(load_checkpoint("out/run"), ffn_file=["deep.py"])
     assert len(module.made) == 4
+
+
+def test_no_command_runs_a_model_file_that_only_a_checkpoint_names(tiny, trained, text_file):
+    Path("theirs").mkdir()
+    Path("theirs/model_x.py").write_text(LAYERS)
+    saved = torch.load(trained / "best.pt")
+    saved["config"]["model"] = "theirs/model_x.py"
+    torch.save(saved, "theirs/best.pt")
+    for command in [
+        (sample, "--out_dir=theirs"),
+        (evaluate, "--out_dir=theirs", "--input", text_file),
+        (probe, "counts", "--out_dir=theirs"),
+        (train, *tiny, "--init_from=theirs"),
+    ]:
+        assert "--ffn_file" in refusal(*command) and not Path("was run").exists()
+
+
+def test_resuming_after_an_edit_keeps_the_code_of_the_earlier_checkpoint(tiny, capsys):
+    run(train, *tiny, "--ffn=mine.py:Twin")
+    shutil.copy("out/run/best.pt", "out/run/first.pt")
+    Path("mine.py").write_text(LAYERS.replace("silu", "relu"))
+    run(train, *tiny, "--ffn=mine.py:Twin", "--init_from=resume", "--max_iters=9")
+    assert "relu" in Path("out/run/model_code/mine.py").read_text()
+    warn.cache_clear()
+    load_model(load_checkpoint("out/run/first.pt"), ffn_file=["mine.py"])
+    (copy,) = re.findall(r"--ffn_file=(\S+mine.py)", capsys.readouterr().err)
+    assert Path(copy).read_text() == LAYERS

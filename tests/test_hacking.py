@@ -131,6 +131,11 @@ def test_any_update_is_counted_and_resumes_exactly(tiny, edit, stop):
     assert not same_weights("plain", "whole")
 
 
+def test_a_loop_that_never_says_that_a_step_is_done_is_stopped_at_once(tiny):
+    with pytest.raises((SystemExit, ValueError), match="run.update"):
+        run(edited("with run.update(step):", "if True:"), *tiny)
+
+
 def test_a_term_in_the_loss_trains_and_is_not_reported(tiny):
     run(edited(*TERM), *tiny, "--max_iters=1", "--out_dir=with")
     run(train, *tiny, "--max_iters=1", "--out_dir=without")

@@ -217,7 +217,8 @@ def test_batched_muon_is_the_plain_one():
         for number, (p, (weight, average)) in enumerate(zip(ours, plain)):
             p.grad = None if (step, number) == (1, 2) else 10**number * torch.randn_like(p)
             if p.grad is not None:
-                minimal.muon_step(weight, p.grad, average, 0.1)
+                weight.grad = p.grad
+                minimal.muon_step(weight, average, 0.1)
         muon.step()
     torch.testing.assert_close(ours, [weight for weight, _ in plain], atol=1e-5, rtol=0)
 
