@@ -23,7 +23,7 @@ from nanopoly.roles import parameters
 from nanopoly.scoring import capped
 from nanopoly.start import Start, starting_point
 
-_MOST_WIDENINGS = 4  # of a list of learning rates whose best is at an end
+_MOST_WIDENINGS = 4  # of a list whose best value is at an end
 
 RunJobs = Callable[[list[Job], int], None]  # takes the jobs, and how many more will follow them
 Trials = dict[str, list[list]]  # for each arm, its [value, loss] pairs
@@ -38,6 +38,7 @@ class Rules:
     split: str
     corrected: bool
     target_loss: float | None
+    widened: tuple[str, ...] = ("learning_rate", "weight_decay", "ffn.rescale")
 
 
 @dataclass
@@ -126,14 +127,18 @@ class Plan:
         wanted = [(arm, value) for arm in arms for value in values]
         for _ in range(1 + _MOST_WIDENINGS):
             jobs = [self._trial(arm, key, value) for arm, value in wanted]
-            run(jobs, later)
+            # Two values can give one run, as the scales of an arm that has no layer do.
+            distinct = {job.folder: job for job in jobs}
+            run(list(distinct.values()), later)
             require_no_crash(jobs)
             for (arm, value), job in zip(wanted, jobs):
                 record = job.record()
                 is_finished = record["status"] == "finished"
                 loss = record["best"][loss_key(self.rules.unit)] if is_finished else None
                 tried[arm].append([value, loss])
-            wanted = [(arm, rate) for arm in arms for rate in _next_rate(key, tried[arm])]
+            if key not in self.rules.widened:
+                break
+            wanted = [(arm, value) for arm in arms for value in next_value(tried[arm])]
             if not wanted:
                 break
         for arm, pairs in tried.items():
@@ -191,16 +196,21 @@ def with_setting(config: Config, key: str, value: Any) -> Config:
     return load_config(overrides=settings)
 
 
-def _next_rate(key: str, pairs: list[list]) -> list[float]:
-    """If the best learning rate is at an end of those tried, the next one out."""
-    if key != "learning_rate" or len(pairs) < 2:
+def next_value(pairs: list[list]) -> list[float]:
+    """If the best of these [value, loss] pairs is at an end, the next value out."""
+    # False turns rescale off, so it has no place among the scales.
+    numbers = [pair for pair in pairs if isinstance(pair[0], int | float) and pair[0] is not False]
+    values = sorted({value for value, _ in numbers})
+    if len(values) < 2:
         return []
-    rates = sorted(rate for rate, _ in pairs)
-    best = best_value(sorted(pairs))
-    neighbour_of_end = {rates[0]: rates[1], rates[-1]: rates[-2]}
-    if best not in neighbour_of_end:
+    best = best_value(pairs)
+    if all(loss is None for _, loss in pairs):  # a smaller value may not diverge
+        best = values[0]
+    neighbour_of_end = {values[0]: values[1], values[-1]: values[-2]}
+    if not best or best not in neighbour_of_end:  # nothing lies beyond a decay of 0
         return []
-    factor = best / neighbour_of_end[best]
+    neighbour = neighbour_of_end[best]
+    factor = best / neighbour if neighbour else 2
     return [float(f"{best * factor:.6g}")]
 
 
