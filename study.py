@@ -6,17 +6,19 @@
 
 An arm is one variant in the comparison. You can run the command again at any time: finished runs
 are kept and interrupted ones resume, as long as their settings, data and code are the same. The
-answer goes to study.md, study.png and study.json in --out_dir.
+answer goes to study.md, .csv, .png, .svg and .json in --out_dir.
 
 Study keys (all but the last four can also be set in the config):
     --arms=A,B              which arms to run, with the baseline first (default: all)
     --seeds=1,2,3
+    --across="{'48': {'n_embd': 48}, '96': {'n_embd': 96}}"
+                            tune and compare the arms at each of these entries, such as sizes
     --tune="{'learning_rate': [1e-3, 2e-3, 4e-3], 'ffn.rescale': [0.5, 1, 2]}"
                             pick each arm's best of these values, one key after another
     --tuning_seed=0         the seed that tunes, which may not also judge
     --unit=nats|bpc|bpb     nats per token, or bits per character or per byte
     --split=val|heldout     the text on which the arms are compared
-    --corrected             widen the intervals, so that 95% holds for all the arms at once
+    --corrected             widen the intervals, so that 95% holds for all of them at once
     --target_loss=LOSS      count the tokens and seconds that it takes to reach this loss
     --jobs=N                how many runs go side by side (default: one for each core, or each GPU)
     --solo                  one run at a time, so that their times can be compared
@@ -35,11 +37,17 @@ from nanopoly import files, prepare
 from nanopoly.command_line import parse_flags
 from nanopoly.configurator import STUDY_KEYS, Config, convert, load_config, read_config_file
 from nanopoly.errors import run_command
-from nanopoly.lab.study import league
+from nanopoly.lab.study import folder, league
 from nanopoly.lab.study.jobs import Job, Runner, print_commands, require_no_crash, still_to_do
-from nanopoly.lab.study.plan import Plan, Rules, RunJobs
-from nanopoly.lab.study.plots import plot_study
-from nanopoly.lab.study.report import format_study
+from nanopoly.lab.study.plan import (
+    Plan,
+    Rules,
+    RunJobs,
+    complete,
+    folder_name,
+    name_twins,
+    share_unit,
+)
 
 
 def main(argv: list[str]) -> None:
@@ -51,17 +59,17 @@ def main(argv: list[str]) -> None:
         if one in flags:
             flags[several] = flags.pop(one)
     name = Path(path).stem
-    entry: dict[str, Config] = {}
+    entrant: dict[str, Config] = {}
     if "enter" in flags:
-        name, entry = league.entry(path, flags.pop("enter"), flags)
-        flags = dict(out_dir=f"out/{name}", arms=league.BASELINE) | flags
+        name, entrant = league.entrant(path, flags.pop("enter"), flags)
+        flags = dict(out_dir=f"out/{name}", arms=league.BASELINE, across={}) | flags
 
     # Each of these takes its own flags out of `flags`. The rest override every arm's settings.
     arms = _take_arms(flags, file)
     rules = _take_rules(flags, file)
-    if entry:
+    if entrant:
         rules.widened = league.WIDENED
-    _refuse_overruled_arms(arms, file, rules)
+    _refuse_overruled_settings(arms, file, rules)
     only_print = convert("commands", flags.pop("commands", False), bool)
     runner = _take_runner(flags)
     if flags.get("init_from") == "resume":  # a study always does
@@ -70,49 +78,87 @@ def main(argv: list[str]) -> None:
     # With --commands, nothing but the commands may go to standard output.
     run: RunJobs = partial(_print_and_exit, sys.stdout) if only_print else runner.run
     with redirect_stdout(sys.stderr if only_print else sys.stdout):
-        plan = _plan(path, arms, flags, rules, entry)
-        with files.locked(plan.out_dir, "study"):
-            _claim(plan.out_dir, name)
-            baseline_runs = league.baseline_runs(plan, run) if entry else []
-            tuning, jobs = plan.complete(run)
+        plans = _plans(path, arms, flags, rules, entrant)
+        out_dir = _out_dir(path, flags)
+        with files.locked(out_dir, "study"):
+            folder.claim(out_dir, name)
+            baseline_runs = league.baseline_runs(plans[""], run) if entrant else []
+            complete(plans.values(), run)
             if only_print:
                 print("every run is done; for the table, leave out --commands")
                 return
 
-            finished = [] if entry else _other_finished_arms(plan, path, flags, rules)
+            finished = [] if entrant else _other_finished_arms(plans, path, flags, rules)
             if finished:
                 everyone = arms + finished
                 if len(arms) == 1:  # one chosen arm names no baseline, so the config's order stays
                     everyone = [arm for arm in file["arms"] if arm in everyone]
-                plan = _plan(path, everyone, flags, rules)
-                tuning, jobs = plan.complete(_require_done)
+                plans = _plans(path, everyone, flags, rules)
+                complete(plans.values(), _require_done)
 
-            comparisons = league.stored()["comparisons"] if entry else len(plan.configs) - 1
-            study: dict[str, Any] = dict(
-                name=name,
-                command=argv,
-                unit=plan.rules.unit,
-                target_loss=plan.rules.target_loss,
-                split=rules.split,
-                comparisons=max(comparisons, 1) if rules.corrected else 1,
-                tuning=tuning,
-                tuning_seed=rules.tuning_seed,
-                runs=baseline_runs + [job.record() for job in jobs],
-            )
-            _report(study, plan.out_dir, league.standings(study) if entry else "")
-    require_no_crash(jobs)
+            comparisons = sum(len(plan.configs) - 1 for plan in plans.values())
+            if entrant:
+                comparisons = league.stored()["comparisons"]
+            study: dict[str, Any] = dict(name=name, command=argv)
+            if rules.across:
+                study["across"] = {}
+                for entry, plan in plans.items():
+                    part = dict(name=f"{name} at {entry}", command=argv)
+                    study["across"][entry] = part | _findings(plan, comparisons)
+                    folder.save(study["across"][entry], plan.out_dir)
+            else:
+                study |= _findings(plans[""], comparisons)
+                study["runs"] = baseline_runs + study["runs"]
+            print(folder.save(study, out_dir, league.standings(study) if entrant else ""))
+            print(f"saved {', '.join(folder.REPORTS)} in {out_dir}")
+    require_no_crash([job for plan in plans.values() for job in plan.jobs])
 
 
-def _plan(
-    path: str, arms: list, flags: dict, rules: Rules, entry: dict[str, Config] | None = None
-) -> Plan:
+def _out_dir(path: str, flags: dict[str, Any]) -> Path:
+    return Path(load_config(path, None, flags).out_dir)
+
+
+def _plans(
+    path: str, arms: list, flags: dict, rules: Rules, entrant: dict[str, Config] | None = None
+) -> dict[str, Plan]:
+    """A plan for each entry of `across`. An ordinary study has one, under the empty name."""
+    plans = {}
+    for entry, settings in (rules.across or {"": {}}).items():
+        out_dir = _out_dir(path, flags)
+        if entry:
+            out_dir /= folder_name(f"at-{entry}")
+        try:
+            configs = _configs(path, arms, settings | flags) | (entrant or {})
+            plans[entry] = Plan(configs, out_dir, rules, prepare.dataset_for)
+        except Exception as error:
+            if entry:
+                error.add_note(f"(at the entry {entry!r})")
+            raise
+    share_unit(plans)
+    name_twins(plans)
+    return plans
+
+
+def _configs(path: str, arms: list, overrides: dict[str, Any]) -> dict[str, Config]:
     """A config with no arms is one arm, None, which takes the config's name."""
     configs = {}
     for arm in arms:
         name = Path(path).stem if arm is None else arm
-        configs[name] = load_config(path, arm, flags)
-    out_dir = Path(load_config(path, None, flags).out_dir)
-    return Plan(configs | (entry or {}), out_dir, rules, prepare.dataset_for)
+        configs[name] = load_config(path, arm, overrides)
+    return configs
+
+
+def _findings(plan: Plan, comparisons: int) -> dict[str, Any]:
+    """A completed plan, as study.json holds it."""
+    return dict(
+        unit=plan.rules.unit,
+        target_loss=plan.rules.target_loss,
+        split=plan.rules.split,
+        comparisons=max(comparisons, 1) if plan.rules.corrected else 1,
+        tuning=plan.tuning,
+        tuning_seed=plan.rules.tuning_seed,
+        runs=[job.record() for job in plan.jobs],
+    )
 
 
 def _print_and_exit(output: TextIO, jobs: list[Job], later: int) -> None:
@@ -161,6 +207,7 @@ def _take_rules(flags: dict[str, Any], file: dict[str, Any]) -> Rules:
         if len({repr(value) for value in values}) < len(values):
             raise ValueError(f"tune lists a value of {key} twice")
     return Rules(
+        across=_across(asked["across"]),
         seeds=seeds,
         tune=tune,
         tuning_seed=tuning_seed,
@@ -171,11 +218,30 @@ def _take_rules(flags: dict[str, Any], file: dict[str, Any]) -> Rules:
     )
 
 
-def _refuse_overruled_arms(arms: list, file: dict[str, Any], rules: Rules) -> None:
+def _across(value: Any) -> dict[str, dict[str, Any]]:
+    across = convert("across", value, Any) or {}
+    is_dicts = isinstance(across, dict) and all(isinstance(one, dict) for one in across.values())
+    if not is_dicts or "" in across:
+        raise ValueError("across must map each name to its settings, as in {'48': {'n_embd': 48}}")
+    return across
+
+
+def _refuse_overruled_settings(arms: list, file: dict[str, Any], rules: Rules) -> None:
+    """Only one of an arm, an entry and tune can decide a key."""
+    for entry, settings in rules.across.items():
+        for key in settings:
+            cause = f"the entry {entry!r} sets {key}"
+            if key in ("seed", "out_dir"):
+                raise ValueError(f"{cause}, which the study sets for each run; take it out")
+            if key in rules.tune:
+                remedy = f"take {key} out of across, or out of tune"
+                raise ValueError(f"{cause}, which tune would overrule; {remedy}")
+    overruled_by = {key: "across" for settings in rules.across.values() for key in settings}
+    overruled_by |= dict.fromkeys(rules.tune, "tune")
     for arm in arms:
-        for key in rules.tune.keys() & file.get("arms", {}).get(arm, {}).keys():
-            cause = f"the arm {arm!r} sets {key}, which tune would overrule"
-            raise ValueError(f"{cause}; take {key} out of the arms, or out of tune")
+        for key in overruled_by.keys() & file.get("arms", {}).get(arm, {}).keys():
+            cause = f"the arm {arm!r} sets {key}, which {overruled_by[key]} would overrule"
+            raise ValueError(f"{cause}; take {key} out of the arms, or out of {overruled_by[key]}")
 
 
 def _seeds(value: Any) -> list[int]:
@@ -194,31 +260,28 @@ def _take_runner(flags: dict[str, Any]) -> Runner:
     return Runner(1 if solo else most_at_once)
 
 
-# ---- The study's folder ----
+# ---- Arms that finished earlier ----
 
 
-def _claim(out_dir: Path, name: str) -> None:
-    """Mark the folder as this study's at once. On a cluster, study.json may be days away."""
-    for path in (out_dir / "study.json", out_dir / ".owner.json"):
-        owner = files.load_json(path, "name")["name"] if path.exists() else name
-        if owner != name:
-            raise ValueError(f"{out_dir} holds the study {owner!r}; give another --out_dir")
-    files.save_json(out_dir / ".owner.json", dict(name=name))
-
-
-def _other_finished_arms(plan: Plan, path: str, flags: dict[str, Any], rules: Rules) -> list[Any]:
+def _other_finished_arms(plans: dict[str, Plan], path: str, flags: dict, rules: Rules) -> list[Any]:
     """The arms of the last table that were not asked for now, but are done by today's settings."""
-    ours = next(iter(plan.facts.values()))
+    asked = next(iter(plans.values())).configs
     finished = []
-    for arm in dict.fromkeys(arm for arm, _ in _runs_in_table(plan.out_dir)):
-        if arm in plan.configs:
+    for arm in dict.fromkeys(arm for arm, _ in folder.runs_in_table(_out_dir(path, flags))):
+        if arm in asked:
             continue
         with suppress(Exception):  # whatever is wrong with it, the chosen arms get their table
-            other = _plan(path, [arm], flags, rules)
-            if all(other.facts[arm][key] == ours[key] for key in ("data", "scored_text")):
-                other.complete(_require_done)
+            others = _plans(path, [arm], flags, rules)
+            if _texts(others) == _texts(plans):
+                complete(others.values(), _require_done)
                 finished.append(arm)
     return finished
+
+
+def _texts(plans: dict[str, Plan]) -> list[tuple[str, int]]:
+    """What the first arm is trained and scored on, at each entry."""
+    firsts = [next(iter(plan.facts.values())) for plan in plans.values()]
+    return [(facts["data"], facts["scored_text"]) for facts in firsts]
 
 
 def _require_done(jobs: list[Job], later: int) -> None:
@@ -226,26 +289,6 @@ def _require_done(jobs: list[Job], later: int) -> None:
         job.take_back()
         if not job.result():
             raise ValueError("not every run is done")
-
-
-def _runs_in_table(out_dir: Path) -> list[tuple[str, str]]:
-    """The arm and the identity of each run in the folder's study.json."""
-    path = out_dir / "study.json"
-    runs = files.load_json(path, "runs")["runs"] if path.exists() else []
-    return [(run["arm"], run["identity"]) for run in runs if run["status"] != "failed"]
-
-
-def _report(study: dict[str, Any], out_dir: Path, ending: str) -> None:
-    runs_now = {(run["arm"], run["identity"]) for run in study["runs"]}
-    if not runs_now.issuperset(_runs_in_table(out_dir)):  # the old table has runs that this lacks
-        files.set_aside(out_dir, ["study.json", "study.md", "study.png"])
-    text = format_study(study) + ending
-    files.save_json(out_dir / "study.json", study)
-    with files.write_atomically(out_dir / "study.md") as file:
-        file.write(text.encode())
-    plot_study(study, out_dir / "study.png")
-    print(text)
-    print(f"saved study.md, study.png and study.json in {out_dir}")
 
 
 if __name__ == "__main__":

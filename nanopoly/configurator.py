@@ -120,6 +120,7 @@ class Config:
 # What a config file may say to study.py. A single run passes over these.
 STUDY_KEYS: dict[str, Any] = {
     "arms": dict,
+    "across": dict,
     "seeds": list,
     "tune": dict,
     "tuning_seed": int,

@@ -26,8 +26,8 @@ def stored() -> dict[str, Any]:
     return load_json(TOP / "results/league/study.json")
 
 
-def entry(path: str, layer: Any, flags: dict[str, Any]) -> tuple[str, dict[str, Config]]:
-    """The name of an entry's study, and its arm. What the league's rules forbid is refused."""
+def entrant(path: str, layer: Any, flags: dict[str, Any]) -> tuple[str, dict[str, Config]]:
+    """The name of a new layer's study, and its arm. What the league's rules forbid is refused."""
     spec = convert("enter", layer, Any)
     if not isinstance(spec, dict):
         spec = dict(kind=spec)
@@ -35,7 +35,7 @@ def entry(path: str, layer: Any, flags: dict[str, Any]) -> tuple[str, dict[str, 
         raise ValueError("enter a layer as in: study.py config/league.py --enter=mine.py:MyLayer")
     forbidden = flags.keys() - {*_FREE_KEYS, "jobs", "solo", "commands"}
     if forbidden:
-        raise ValueError(f"an entry keeps the league's rules, so leave out --{min(forbidden)}")
+        raise ValueError(f"an entrant keeps the league's rules, so leave out --{min(forbidden)}")
     overrides = {key: flags[key] for key in _FREE_KEYS if key in flags}
     config = load_config(path, None, overrides | dict(ffn=dict(rescale=1) | spec))
 
@@ -53,8 +53,8 @@ def entry(path: str, layer: Any, flags: dict[str, Any]) -> tuple[str, dict[str, 
 def baseline_runs(plan: Plan, run: RunJobs) -> list[Run]:
     """Take SwiGLU out of the plan, and train it at the settings that the league chose for it.
 
-    The stored runs had other random numbers, so they cannot be paired with an entry's. These go in
-    a folder beside the entry's, where later entries find them.
+    The stored runs had other random numbers, so they cannot be paired with an entrant's. These go
+    in a folder beside the entrant's, where later entrants find them.
     """
     config = plan.configs.pop(BASELINE)
     for key, trials in stored()["tuning"].items():
@@ -64,7 +64,7 @@ def baseline_runs(plan: Plan, run: RunJobs) -> list[Run]:
     jobs = [plan.job(BASELINE, config, seed) for seed in plan.rules.seeds]
     for job in jobs:
         job.config.out_dir = str(folder / job.folder.name)
-    with FileLock(folder / ".lock"):  # an entry that runs at the same time waits for these
+    with FileLock(folder / ".lock"):  # an entrant that runs at the same time waits for these
         run(jobs, sum(map(len, plan.rules.tune.values())) + len(plan.rules.seeds))
     require_no_crash(jobs)
     return [job.record() for job in jobs]

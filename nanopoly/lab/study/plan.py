@@ -2,8 +2,9 @@
 
 import sys
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -16,6 +17,7 @@ from nanopoly.build import build_model
 from nanopoly.causality import check_before_training
 from nanopoly.configurator import Config, load_config
 from nanopoly.data.dataset import Dataset
+from nanopoly.errors import warn
 from nanopoly.hardware import choose_device
 from nanopoly.lab.study.jobs import SCRIPT, Job, require_no_crash
 from nanopoly.lab.study.report import best_value, loss_key
@@ -25,12 +27,14 @@ from nanopoly.start import Start, starting_point
 
 _MOST_WIDENINGS = 4  # of a list whose best value is at an end
 
-RunJobs = Callable[[list[Job], int], None]  # takes the jobs, and how many more will follow them
+Round = tuple[list[Job], int]  # jobs that can go side by side, and how many more will follow them
+RunJobs = Callable[[list[Job], int], None]  # takes a round
 Trials = dict[str, list[list]]  # for each arm, its [value, loss] pairs
 
 
 @dataclass
 class Rules:
+    across: dict[str, dict[str, Any]]  # each entry's settings; empty in an ordinary study
     seeds: list[int]
     tune: dict[str, list]
     tuning_seed: int
@@ -51,7 +55,10 @@ class _Description:
 
 
 class Plan:
-    """Makes a study's jobs. Every arm is built here, so that mistakes show before training."""
+    """Makes the jobs of a study, or of one entry of `across`.
+
+    Every arm is built here, so that mistakes show before training.
+    """
 
     def __init__(
         self, configs: dict[str, Config], out_dir: Path, rules: Rules, dataset_for: Callable
@@ -63,6 +70,8 @@ class Plan:
         self.descriptions: dict[str, _Description] = {}
         self.trials: dict[tuple[str, str], Job] = {}
         self.code: dict[str, str] = {}
+        self.tuning: dict[str, Trials] = {}  # by key
+        self.jobs: list[Job] = []  # those that judge, once the tuning is done
 
         self._protect_sources()
         self.facts = {arm: self.job(arm, config, seed=0).facts for arm, config in configs.items()}
@@ -70,11 +79,10 @@ class Plan:
             for arm, config in configs.items():
                 for value in values:
                     self.job(arm, with_setting(config, key, value), rules.tuning_seed)
-        self._require_one_measure()
-        self._name_twins()
+        self._require_one_text()
 
-    def complete(self, run: RunJobs) -> tuple[dict[str, Trials], list[Job]]:
-        """Tune, and then run the jobs that judge. Returns each key's trials, and those jobs."""
+    def rounds(self) -> Iterator[Round]:
+        """Those that tune, and then the one that judges. Run each before asking for the next."""
         stages = [(key, values, list(self.configs)) for key, values in self.rules.tune.items()]
         # An arm must not lose just because its own initialisation is worse than the model's.
         own = [
@@ -87,17 +95,15 @@ class Plan:
 
         later = len(self.configs) * len(self.rules.seeds)
         later += sum(len(values) * len(arms) for _, values, arms in stages)
-        tuning = {}
         for key, values, arms in stages:
             later -= len(values) * len(arms)
-            tuning[key] = self._tune(key, values, arms, run, later)
-        jobs = [
+            yield from self._tune(key, values, arms, later)
+        self.jobs = [
             self.job(arm, config, seed)
             for arm, config in self.configs.items()
             for seed in self.rules.seeds
         ]
-        run(jobs, 0)
-        return tuning, jobs
+        yield self.jobs, 0
 
     def job(self, arm: str, config: Config, seed: int, label: str = "") -> Job:
         key = repr(replace(config, learning_rate=1))
@@ -116,12 +122,12 @@ class Plan:
         own: dict[str, Any] = dict(seed=seed, learning_rate=config.learning_rate)
         start = replace(described.start, config=replace(described.start.config, **own))
         facts = dict(arm=arm, **own, identity=start.identity(described.data, code))
-        folder = self.out_dir / _folder_name(arm, f"{label}-seed{seed}")
+        folder = self.out_dir / folder_name(arm, f"{label}-seed{seed}")
         return Job(replace(config, out_dir=str(folder), **own), facts | described.facts, code)
 
     # ---- Tuning ----
 
-    def _tune(self, key: str, values: list, arms: list[str], run: RunJobs, later: int) -> Trials:
+    def _tune(self, key: str, values: list, arms: list[str], later: int) -> Iterator[Round]:
         """Give each of these arms its best value of `key`."""
         tried: Trials = {arm: [] for arm in arms}
         wanted = [(arm, value) for arm in arms for value in values]
@@ -129,7 +135,7 @@ class Plan:
             jobs = [self._trial(arm, key, value) for arm, value in wanted]
             # Two values can give one run, as the scales of an arm that has no layer do.
             distinct = {job.folder: job for job in jobs}
-            run(list(distinct.values()), later)
+            yield list(distinct.values()), later
             require_no_crash(jobs)
             for (arm, value), job in zip(wanted, jobs):
                 record = job.record()
@@ -143,7 +149,7 @@ class Plan:
                 break
         for arm, pairs in tried.items():
             self.configs[arm] = with_setting(self.configs[arm], key, best_value(pairs))
-        return tried
+        self.tuning[key] = tried
 
     def _trial(self, arm: str, key: str, value: Any) -> Job:
         """The best run of the last key may be one of this key's too. It is then not repeated."""
@@ -164,25 +170,44 @@ class Plan:
                         f"the study could replace its own {key}; give another --out_dir"
                     )
 
-    def _require_one_measure(self) -> None:
-        """All arms and all trials must be scored on one text, in a unit that they share."""
+    def _require_one_text(self) -> None:
+        """All arms and all trials must be scored on the same text."""
         described = self.descriptions.values()
         if len({one.facts["scored_text"] for one in described}) > 1:
             remedy = "give them one validation text, and --eval_tokens=0 if their tokenizers differ"
             raise ValueError(f"the runs would be scored on different text; {remedy}")
         if any(self.rules.split not in one.data.splits for one in described):
             raise ValueError("this dataset has no heldout text; see prepare.py --heldout")
-        if len({one.facts["data"] for one in described}) > 1 and self.rules.unit == "nats":
-            print("the runs' tokens differ, so losses are in bits per byte", file=sys.stderr)
-            self.rules.unit = "bpb"
-            self.rules.target_loss = None
 
-    def _name_twins(self) -> None:
-        first_with: dict[str, str] = {}
-        for arm, facts in self.facts.items():
-            twin = first_with.setdefault(facts["identity"], arm)
-            if twin != arm:
-                print(f"note: arms {twin} and {arm} have the same settings", file=sys.stderr)
+
+def complete(plans: Iterable[Plan], run: RunJobs) -> None:
+    """The plans go round by round together, which keeps more cores, or a cluster, busy."""
+    all_rounds = [plan.rounds() for plan in plans]
+    no_round: Round = [], 0
+    for rounds in zip_longest(*all_rounds, fillvalue=no_round):
+        jobs = [job for own_jobs, _ in rounds for job in own_jobs]
+        run(jobs, sum(later for _, later in rounds))
+
+
+def share_unit(plans: dict[str, Plan]) -> None:
+    """Losses per token compare only where the tokens are the same."""
+    tokens = {one.facts["data"] for plan in plans.values() for one in plan.descriptions.values()}
+    for plan in plans.values():
+        if len(tokens) > 1 and plan.rules.unit == "nats":
+            warn("the runs' tokens differ, so losses are in bits per byte")
+            plan.rules.unit = "bpb"
+            plan.rules.target_loss = None
+
+
+def name_twins(plans: dict[str, Plan]) -> None:
+    """A flag overrides every arm and entry, so it can make two of them alike."""
+    first_with: dict[str, str] = {}
+    for entry, plan in plans.items():
+        for arm, facts in plan.facts.items():
+            name = f"{arm} at {entry}" if entry else arm
+            twin = first_with.setdefault(facts["identity"], name)
+            if twin != name:
+                print(f"note: arms {twin} and {name} have the same settings", file=sys.stderr)
 
 
 def with_setting(config: Config, key: str, value: Any) -> Config:
@@ -221,12 +246,12 @@ def _label(key: str, value: Any) -> str:
     return f"-{text}"
 
 
-def _folder_name(arm: str, ending: str) -> str:
+def folder_name(name: str, ending: str = "") -> str:
     """File systems allow 255 bytes, and a Japanese character takes 9 once it is quoted."""
-    name = quote(arm, safe="") + ending
-    if len(name) <= 255:
-        return name
-    return f"{quote(arm[:8], safe='')}-{zlib.crc32(arm.encode()):08x}{ending}"
+    whole = quote(name, safe="") + ending
+    if len(whole) <= 255:
+        return whole
+    return f"{quote(name[:8], safe='')}-{zlib.crc32(name.encode()):08x}{ending}"
 
 
 def _describe(config: Config, dataset_for: Callable) -> _Description:

@@ -1,7 +1,8 @@
 """From a study's runs to its answer: each arm against the first, seed by seed.
 
 A study, as study.json holds it, is a dict of `name`, `unit`, `target_loss` and `runs`. A run is its
-result.json, with its `arm`, `seed`, `learning_rate`, costs and timing added.
+result.json, with its `arm`, `seed`, `learning_rate`, costs and timing added. A study across
+entries is a dict of `name` and `across`, which holds such a study for each entry.
 """
 
 import math
@@ -41,6 +42,12 @@ class Arm:
         is_whole = len(ours) == len(theirs) == len(self.runs)
         return [ours[seed] - theirs[seed] for seed in ours] if is_whole else []
 
+    def wins(self, baseline: "Arm", unit: str) -> int:
+        """In how many seeds its loss was the lower one."""
+        theirs = baseline.best_losses(unit)
+        ours = self.best_losses(unit)
+        return sum(ours[seed] < theirs.get(seed, math.inf) for seed in ours)
+
     @property
     def unknown_roles(self) -> set[str]:
         """The parameters whose names and types give no role, without their block's number."""
@@ -50,6 +57,11 @@ class Arm:
     @property
     def lacks_proj_out(self) -> bool:
         return self.runs[0].get("lacks_proj_out", False)
+
+
+def entries(study: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """The study at each entry. An ordinary study is its own only entry, with an empty name."""
+    return study.get("across", {"": study})
 
 
 def best_arms(study: dict[str, Any]) -> list[Arm]:
@@ -103,21 +115,17 @@ def _only_one_missed_muon(arm: Arm, baseline: Arm) -> bool:
 
 
 def format_study(study: dict[str, Any]) -> str:
+    if "across" in study:
+        return _format_across(study)
     arms = best_arms(study)
     baseline = arms[0]
     unit = study["unit"]
     losses = [loss for arm in arms for loss in replace(arm, split="val").best_losses(unit).values()]
     target = study["target_loss"] or max(losses, default=0)  # by default one that every run reaches
 
-    seeds = ", ".join(str(run["seed"]) for run in baseline.runs)
-    judged = "best losses" if baseline.split == "val" else "heldout losses"
-    interval = "a 95% interval"
-    if baseline.comparisons > 1:
-        interval += f", corrected for {baseline.comparisons} comparisons"
     parts = [
         f"# {escape(study['name'])}",
-        f"Validation loss in {UNITS[unit]}, seeds {seeds}. The difference is of the {judged}, "
-        f"from {escape(baseline.name)} at the same seed, with {interval}; below 0 is better.",
+        _introduction(baseline, unit),
         format_table([loss_row(arm, baseline, unit) for arm in arms]),
         *_remarks_on_losses(study, arms),
         f"Costs, as means over the seeds. The target loss is {target:.4f}.",
@@ -130,21 +138,53 @@ def format_study(study: dict[str, Any]) -> str:
     return "\n\n".join(parts) + "\n"
 
 
+def _format_across(study: dict[str, Any]) -> str:
+    rows = []
+    for entry, part in study["across"].items():
+        arms = best_arms(part)
+        for arm in arms:
+            row = {"entry": entry, "arm": arm.name, "parameters": f"{arm.runs[0]['parameters']:,}"}
+            row |= loss_row(arm, arms[0], part["unit"])
+            del row["final"]
+            for key, tried in part["tuning"].items():
+                if arm.name in tried:
+                    row[f"tuned {key}"] = _choice(tried[arm.name])
+            rows.append(row)
+    first = next(iter(study["across"].values()))
+    parts = [
+        f"# {escape(study['name'])}",
+        _introduction(best_arms(first)[0], first["unit"]),
+        format_table(rows),
+        "Each arm is compared with the baseline at its own entry. An entry's folder has its whole "
+        "report, with the costs, the tuning, and what to do about a missing verdict.",
+    ]
+    return "\n\n".join(parts) + "\n"
+
+
+def _introduction(baseline: Arm, unit: str) -> str:
+    seeds = ", ".join(str(run["seed"]) for run in baseline.runs)
+    judged = "best losses" if baseline.split == "val" else "heldout losses"
+    interval = "a 95% interval"
+    if baseline.comparisons > 1:
+        interval += f", corrected for {baseline.comparisons} comparisons"
+    return (
+        f"Validation loss in {UNITS[unit]}, seeds {seeds}. The difference is of the {judged}, "
+        f"from {escape(baseline.name)} at the same seed, with {interval}; below 0 is better."
+    )
+
+
 def loss_row(arm: Arm, baseline: Arm, unit: str) -> dict[str, str]:
     key = loss_key(unit)
     best = [f"{run['best'][key]:.4f}" if run["best"] else "-" for run in arm.runs]
     heldout = [run["best"].get(loss_key(unit, "heldout")) for run in arm.runs]
     gaps = [] if arm is baseline else arm.differences(baseline, unit)
-    ours = arm.best_losses(unit)
-    theirs = baseline.best_losses(unit)
-    wins = sum(ours[seed] < theirs.get(seed, math.inf) for seed in ours)
     return {
         "arm": arm.name,
         "best": " ".join(best),
         "final": " ".join(_ending(run, key) for run in arm.runs),
         "heldout": "-" if None in heldout else f"{mean(heldout):.4f}",
         "difference": plus_minus(*paired.mean_and_margin(gaps, arm.comparisons)) if gaps else "-",
-        "wins": "-" if arm is baseline else f"{wins} of {len(arm.runs)}",
+        "wins": "-" if arm is baseline else f"{arm.wins(baseline, unit)} of {len(arm.runs)}",
         "verdict": verdict(arm, baseline, unit),
     }
 
@@ -238,15 +278,55 @@ def _mean_time(times: list[tuple[Run, float]]) -> str:
 def _tuning_rows(tried: dict[str, list[list]]) -> list[dict[str, str]]:
     """From each arm's [value, loss] pairs."""
     values = [value for pairs in tried.values() for value, _ in pairs]
-    is_numeric = all(type(value) in (int, float) for value in values)
-    columns = list(dict.fromkeys(map(str, sorted(values) if is_numeric else values)))
+    columns = list(dict.fromkeys(map(str, sorted(values) if _are_numbers(values) else values)))
     rows = []
     for arm, pairs in tried.items():
         cells = {str(v): "diverged" if loss is None else f"{loss:.4f}" for v, loss in pairs}
-        own_columns = [column for column in columns if column in cells]
-        chosen = str(best_value(pairs))
-        if is_numeric and chosen in (own_columns[0], own_columns[-1]):
-            chosen += ", an end of the range"
         row = {column: cells.get(column, "-") for column in columns}
-        rows.append({"arm": arm} | row | {"chosen": chosen})
+        rows.append({"arm": arm} | row | {"chosen": _choice(pairs)})
     return rows
+
+
+def _choice(pairs: list[list]) -> str:
+    values = [value for value, _ in pairs]
+    best = best_value(pairs)
+    if _are_numbers(values) and best in (min(values), max(values)):
+        return f"{best}, an end of the range"
+    return str(best)
+
+
+def _are_numbers(values: list) -> bool:
+    return all(type(value) in (int, float) for value in values)
+
+
+# ---- study.csv ----
+
+
+def spreadsheet_rows(study: dict[str, Any]) -> list[dict[str, Any]]:
+    """A row for each arm at each entry, with one plain number in a cell, or None."""
+    rows = []
+    for entry, part in entries(study).items():
+        arms = best_arms(part)
+        for arm in arms:
+            row = _spreadsheet_row(arm, arms[0], part["unit"])
+            rows.append({"entry": entry} | row if entry else row)
+    return rows
+
+
+def _spreadsheet_row(arm: Arm, baseline: Arm, unit: str) -> dict[str, Any]:
+    losses = arm.best_losses(unit).values()
+    gaps = [] if arm is baseline else arm.differences(baseline, unit)
+    difference, margin = paired.mean_and_margin(gaps, arm.comparisons) if gaps else (None, None)
+    return dict(
+        arm=arm.name,
+        parameters=arm.runs[0]["parameters"],
+        multiplications=arm.runs[0]["multiplications"],
+        unit=unit,
+        split=arm.split,
+        seeds=len(arm.runs),
+        loss=mean(losses) if len(losses) == len(arm.runs) else None,
+        difference=difference,
+        margin=margin,
+        wins=None if arm is baseline else arm.wins(baseline, unit),
+        verdict=verdict(arm, baseline, unit),
+    )
