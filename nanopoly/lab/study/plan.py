@@ -69,7 +69,8 @@ class Plan:
         self.dataset_for = dataset_for
         self.descriptions: dict[str, _Description] = {}
         self.trials: dict[tuple[str, str], Job] = {}
-        self.code: dict[str, str] = {}
+        self.code: dict[str, str] = {}  # each file's hash, as it was first seen
+        self.code_this_round: dict[tuple[Path, ...], dict[str, str]] = {}
         self.tuning: dict[str, Trials] = {}  # by key
         self.jobs: list[Job] = []  # those that judge, once the tuning is done
 
@@ -83,6 +84,7 @@ class Plan:
 
     def rounds(self) -> Iterator[Round]:
         """Those that tune, and then the one that judges. Run each before asking for the next."""
+        self.code_this_round.clear()
         stages = [(key, values, list(self.configs)) for key, values in self.rules.tune.items()]
         # An arm must not lose just because its own initialisation is worse than the model's.
         own = [
@@ -114,16 +116,24 @@ class Plan:
                 error.add_note(f"(in the arm {arm!r})")
                 raise
         described = self.descriptions[key]
-        code = described.start.code()
-        for file, digest in code.items():
-            if self.code.setdefault(file, digest) != digest:
-                raise ValueError(f"{file} changed while the study ran; run the study again")
+        code = self._code_of(described.start)
 
         own: dict[str, Any] = dict(seed=seed, learning_rate=config.learning_rate)
         start = replace(described.start, config=replace(described.start.config, **own))
         facts = dict(arm=arm, **own, identity=start.identity(described.data, code))
         folder = self.out_dir / folder_name(arm, f"{label}-seed{seed}")
         return Job(replace(config, out_dir=str(folder), **own), facts | described.facts, code)
+
+    def _code_of(self, start: Start) -> dict[str, str]:
+        """Following the imports is slow, so the jobs of a round share the answer."""
+        files = tuple(model_files.files_of(start.config.model, start.config.ffn))
+        if files not in self.code_this_round:
+            self.code_this_round[files] = start.code()
+        code = self.code_this_round[files]
+        for file, digest in code.items():
+            if self.code.setdefault(file, digest) != digest:
+                raise ValueError(f"{file} changed while the study ran; run the study again")
+        return code
 
     # ---- Tuning ----
 
@@ -136,6 +146,7 @@ class Plan:
             # Two values can give one run, as the scales of an arm that has no layer do.
             distinct = {job.folder: job for job in jobs}
             yield list(distinct.values()), later
+            self.code_this_round.clear()
             require_no_crash(jobs)
             for (arm, value), job in zip(wanted, jobs):
                 record = job.record()
