@@ -101,15 +101,12 @@ def main(argv: list[str]) -> None:
                 comparisons = league.stored()["comparisons"]
             study: dict[str, Any] = dict(name=name, command=argv)
             if rules.across:
-                study["across"] = {}
-                for entry, plan in plans.items():
-                    part = dict(name=f"{name} at {entry}", command=argv)
-                    study["across"][entry] = part | _findings(plan, comparisons)
-                    folder.save(study["across"][entry], plan.out_dir)
+                study["across"] = _save_entries(plans, name, argv, comparisons)
             else:
                 study |= _findings(plans[""], comparisons)
                 study["runs"] = baseline_runs + study["runs"]
-            print(folder.save(study, out_dir, league.standings(study) if entrant else ""))
+            ending = league.standings(study) if entrant else ""
+            print(folder.save(study, out_dir, ending))
             print(f"saved {', '.join(folder.REPORTS)} in {out_dir}")
     require_no_crash([job for plan in plans.values() for job in plan.jobs])
 
@@ -146,6 +143,19 @@ def _configs(path: str, arms: list, overrides: dict[str, Any]) -> dict[str, Conf
         name = Path(path).stem if arm is None else arm
         configs[name] = load_config(path, arm, overrides)
     return configs
+
+
+def _save_entries(
+    plans: dict[str, Plan], name: str, argv: list[str], comparisons: int
+) -> dict[str, dict[str, Any]]:
+    """Give each entry an ordinary study in its own folder, and return those studies."""
+    studies = {}
+    for entry, plan in plans.items():
+        studies[entry] = dict(
+            name=f"{name} at {entry}", command=argv, **_findings(plan, comparisons)
+        )
+        folder.save(studies[entry], plan.out_dir)
+    return studies
 
 
 def _findings(plan: Plan, comparisons: int) -> dict[str, Any]:

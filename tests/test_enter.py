@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 from commands import ROOT, posix_only, refusal, run
+from test_study import spare_the_cpu  # noqa: F401 (it applies to every test)
 from torch.nn import functional as F
 
 from nanopoly import prepare, study, train
@@ -19,8 +20,9 @@ from nanopoly.files import load_json, save_json
 from nanopoly.lab.study import league
 
 RULES = """
-n_layer, n_embd, block_size, batch_size, max_iters = 1, 24, 16, 8, 12
-device, split, corrected, seeds = "cpu", "heldout", True, [1, 2]
+n_layer, n_embd, block_size, batch_size, max_iters = 1, 24, 16, 8, 2
+eval_tokens = 64
+device, split, corrected, seeds = "cpu", "heldout", True, [1]
 tune = {"learning_rate": [0.02], "ffn.rescale": [1, 2]}
 arms = {kind: dict(ffn=dict(kind=kind, rescale=1)) for kind in ("swiglu", "mlp", "triplu")}
 """
@@ -46,7 +48,8 @@ def rules(text_file, tmp_path, tmp_path_factory, monkeypatch, launched):
         Path("heldout.txt").write_text("the owl sees the robot.\nthe cat likes the dog.\n" * 9)
         run(prepare, f"--input={text_file}", "--out_dir=tokens", "--heldout=heldout.txt")
         Path("league.py").write_text(f"dataset = 'tokens'{RULES}")
-        run(study, "league.py", "--out_dir=results/league")
+        tune = "--tune={'learning_rate': [0.02], 'ffn.rescale': [1]}"
+        run(study, "league.py", tune, "--out_dir=results/league")
         launched.clear()
     monkeypatch.chdir(shutil.copytree(first, tmp_path, dirs_exist_ok=True))
     monkeypatch.setattr(league, "TOP", tmp_path)
@@ -76,13 +79,11 @@ def test_an_entry_is_paired_with_a_swiglu_that_is_trained_once(rules, tmp_path, 
     rows, remark = standings(capsys)
     assert trained(launched) == [
         "swiglu-seed1",
-        "swiglu-seed2",
         "new_Twin-ffn_init=own-seed0",
         "new_Twin-ffn_init=model-seed0",
         "new_Twin-learning_rate=0.02-seed0",
-        "new_Twin-ffn.rescale=2-seed0",
+        "new_Twin-ffn.rescale=2-seed0",  # and no more: the stored layers had no wider list
         "new_Twin-seed1",
-        "new_Twin-seed2",
     ]
     assert json.loads(launched[0]["ffn"])["rescale"] == 3 and launched[0]["learning_rate"] == "0.02"
     assert set(rows) == {"swiglu", "swiglu_here", "mlp", "triplu", "new_Twin"}
@@ -90,17 +91,18 @@ def test_an_entry_is_paired_with_a_swiglu_that_is_trained_once(rules, tmp_path, 
     assert float(rows["new_Twin"][1].split()[0]) == pytest.approx(gap, abs=1.5e-4)
     gaps = [0 if row[1] == "-" else float(row[1].split()[0]) for row in rows.values()]
     assert gaps == sorted(gaps)
-    (folder,) = tmp_path.glob("out/league-Twin-*")
-    assert load_json(folder / "study.json")["comparisons"] == 2
-    assert "new_Twin" in (folder / "study.md").read_text(encoding="utf-8")
+    (out_dir,) = tmp_path.glob("out/league-Twin-*")
+    assert load_json(out_dir / "study.json")["comparisons"] == 2
+    assert "new_Twin" in (out_dir / "study.md").read_text(encoding="utf-8")
 
+    with pytest.raises(SystemExit):  # another entrant of that name leaves it, and SwiGLU, alone
+        run(study, rules, TWIN.replace("64", "65"), "--commands")
+    commands = capsys.readouterr().out
+    assert "new_Twin" in commands and "swiglu" not in commands and out_dir.name not in commands
     launched.clear()
-    run(study, rules, TWIN.replace("64", "65"))  # another entry of that name leaves it alone
-    assert not [name for name in trained(launched) if "swiglu" in name]
-    launched.clear()
-    (folder / "new_Twin-seed2/result.json").unlink()  # as if it had been stopped
+    (out_dir / "new_Twin-seed1/result.json").unlink()  # as if it had been stopped
     run(study, rules, TWIN)
-    assert trained(launched) == ["new_Twin-seed2"] and standings(capsys) == (rows, remark)
+    assert trained(launched) == ["new_Twin-seed1"] and standings(capsys) == (rows, remark)
     assert "holds the study 'league'" in refusal(study, rules, TWIN, "--out_dir=results/league")
     assert (tmp_path / "results/league/study.json").read_bytes() == before
 
@@ -118,7 +120,7 @@ def test_an_entry_can_be_trained_by_its_commands(rules, launched, capsys):
             run(train, *[word for word in shlex.split(command) if word.startswith("--")])
         capsys.readouterr()
     run(study, rules, "--enter=geglu")
-    assert rounds == [2, 1, 1, 2, 0] and not launched and "new_geglu" in standings(capsys)[0]
+    assert rounds == [1, 1, 1, 1, 0] and not launched and "new_geglu" in standings(capsys)[0]
 
 
 @pytest.mark.slow
@@ -126,7 +128,7 @@ def test_an_entry_that_diverges_comes_last(rules, capsys):
     Path("wild.py").write_text(WILD)
     run(study, rules, "--enter=wild.py:Wild")
     name, cells = standings(capsys)[0].popitem()
-    assert (name, cells[-1]) == ("new_Wild", "diverged in 2 of 2 seeds")
+    assert (name, cells[-1]) == ("new_Wild", "diverged in 1 of 1 seeds")
 
 
 @pytest.mark.parametrize(

@@ -139,15 +139,16 @@ def _figure_across(across: dict[str, dict[str, Any]]) -> Figure:
     places = _place_entries(axes, list(across), baselines)
 
     lines = [axes.axhline(0, linewidth=1, **_style(0))]
+    spacing = min(9, 54 / len(arms))  # in points, so that no interval hides another
     for number in range(1, len(arms)):
         pairs = [(own[number], own[0]) for own in arms_at]
-        shift = 9 * (number - len(arms) / 2)  # in points, so that no interval hides another
+        shift = spacing * (number - len(arms) / 2)
         line = _trend(axes, places, pairs, unit, _style(number), shift)
         if not _are_sizes(baselines):  # nothing lies between two names
             line.set_linestyle("none")
         lines.append(line)
 
-    tidy(axes, axes.get_xlabel(), f"{_judged(arms[0])} minus the baseline's ({UNITS[unit]})")
+    tidy(axes, axes.get_xlabel(), f"{_judged(arms[0])} minus the baseline's\n({UNITS[unit]})")
     title = "Below 0 is better"
     if len(arms[0].runs) > 1:
         title += ". Bars are 95% intervals, and a filled mark is a clear verdict"
