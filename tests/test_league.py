@@ -65,14 +65,15 @@ def test_equal_seconds_count_each_entrants_quicker_mode(results):
     settings = run_league._settings("seconds")
     assert settings["tune"] == {} and settings["arms"]["swiglu"]["max_iters"] == 700
     ffn = RULES["arms"]["matrix"]["ffn"] | dict(rescale=0.5)
-    assert settings["arms"]["matrix"] == dict(ffn=ffn, learning_rate=0.02, max_iters=350)
+    expected = dict(ffn=ffn, ffn_init="model", learning_rate=0.02, max_iters=350)
+    assert settings["arms"]["matrix"] == expected
 
 
 def test_the_finalists_are_swiglu_and_the_best_five_that_never_diverged(results):
     settings = run_league._settings("twice")
     assert list(settings["arms"]) == ["swiglu", "matrix", "mlp", "relu2", "bilinear", "triplu"]
     ffn = RULES["entrants"](192)["matrix"] | dict(rescale=0.5)
-    assert settings["arms"]["matrix"] == dict(ffn=ffn)
+    assert settings["arms"]["matrix"] == dict(ffn=ffn, ffn_init="model")
     assert list(settings["tune"]) == ["learning_rate"]
 
 
