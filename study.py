@@ -67,7 +67,7 @@ def main(argv: list[str]) -> None:
     # Each of these takes its own flags out of `flags`. The rest override every arm's settings.
     arms = _take_arms(flags, file)
     rules = _take_rules(flags, file)
-    if entrant:
+    if Path(path).stem == "league":
         rules.widened = league.WIDENED
     _refuse_overruled_settings(arms, file, rules)
     only_print = convert("commands", flags.pop("commands", False), bool)

@@ -10,7 +10,6 @@
 4. A layer wins only if the 95% interval of the paired differences excludes zero. Otherwise the
    layers tie, to within that interval.
 
-study.py widens a list of learning rates by itself. A list of scales must be widened in this file.
 Cost: about 60 runs, of 5 minutes on one CPU core.
 """
 

@@ -18,7 +18,7 @@ from nanopoly.lab.study.report import Run, best_arms, best_value, loss_row
 from nanopoly.lab.tables import format_table
 
 BASELINE = "swiglu"
-WIDENED = ("learning_rate",)  # the stored layers had only three scales, so a new one gets no more
+WIDENED = ("learning_rate",)  # the league's rules allow only three initial scales
 _FREE_KEYS = "out_dir", "dataset", "data_dir", "device", "dtype", "compile"  # the rest are rules
 
 
