@@ -55,28 +55,39 @@ def _draw_lines(ax: Any, layer: Any, points: Tensor, lines: list[int]) -> None:
     ax.margins(0.07)
 
 
-def _draw_triangle(ax: Any, side: int, layout: str) -> None:
-    layer = model_pyramid.Triangle(1, side, layout)
+def _triangle_points(layer: Any) -> Tensor:
     row, column, _ = layer.cells.T
-    points = torch.stack([column + row / 2, row * math.sqrt(3) / 2], 1)
-    _draw_lines(ax, layer, points, [2, 3, 3])
+    return torch.stack([column + row / 2, row * math.sqrt(3) / 2], 1)
+
+
+def _draw_crossing(ax: Any, points: Tensor, lines: list[Tensor], shared: Tensor) -> None:
+    """Draw a stroke along each line of weights, and mark the weight that they share."""
+    ax.scatter(*points.T, s=85, color=_GREY)
+    for on_line, colour in zip(lines, _COLOURS):
+        ax.plot(*points[on_line].T, "o-", color=colour, linewidth=3, markersize=9)
+    x, y = points[shared][0]
+    circle = dict(boxstyle="circle,pad=0.2", facecolor="white", linewidth=1.5)
+    ax.text(x, y, "w", ha="center", va="center", style="italic", bbox=circle)
+    ax.margins(0.07)
 
 
 def _reuse() -> None:
     """The README's picture: a weight lies on one line of a matrix, and on three of a triangle."""
     left, right = _panels(["A matrix uses each weight once", "A triangle uses it three times"], 2.6)
     row, column = torch.cartesian_prod(torch.arange(7), torch.arange(7)).T
-    colours = [_COLOURS[0] if r == 2 else _GREY for r in row]
-    left.scatter(column, row, s=85, c=colours)
-    left.margins(0.07)
-    _draw_triangle(right, 9, "open")
+    _draw_crossing(left, torch.stack([column, row], 1), [row == 2], (row == 2) & (column == 3))
+
+    layer = model_pyramid.Triangle(1, 9, "open")
+    lines = [_weights_of(layer, sweep * layer.side + line) for sweep, line in enumerate([2, 3, 3])]
+    _draw_crossing(right, _triangle_points(layer), lines, torch.stack(lines).all(0))
     _save("reuse")
 
 
 def _sweeps(n: int = 9) -> None:
     axes = _panels(["triangle, open", "triangle, wrap", "triangle, window", "square"], 2.6)
     for ax, layout in zip(axes, ["open", "wrap", "window"]):
-        _draw_triangle(ax, n, layout)
+        layer = model_pyramid.Triangle(1, n, layout)
+        _draw_lines(ax, layer, _triangle_points(layer), [2, 3, 3])
     i, j = torch.cartesian_prod(torch.arange(n), torch.arange(n)).T
     _draw_lines(axes[3], model_pyramid.FFNS["square"](1, n), torch.stack([j, i], 1), [4, 4, 0, 0])
     _save("sweeps")
