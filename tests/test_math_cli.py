@@ -8,11 +8,12 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from commands import refusal
+from commands import ROOT, refusal
 from matplotlib.figure import Figure
 
 import math_shapes
 from nanopoly.lab.math import command_line as math_cli
+from nanopoly.lab.math import pictures
 from nanopoly.lab.math import tables as math_tables
 
 
@@ -76,6 +77,7 @@ def test_your_shape_is_drawn_with_its_powers(run, figures):
     panels = figures["a.svg"].axes
     for axes, gap in zip(panels, (0.25, 0.5, 0.75)):  # y ≥ x + gap, with columns to the right
         assert set(map(tuple, axes.patches[0].xy)) == {(gap, 0), (1, 0), (1, 1 - gap)}
+    assert set(map(tuple, panels[0].collections[0].get_offsets())) == {(0.25, 0), (1, 0), (1, 0.75)}
     assert panels[3].get_xlabel() == "$R^8$, density 0.00"
 
 
@@ -105,8 +107,19 @@ def test_a_search_saves_and_draws_its_record(run, figures, tmp_path):
     (fit,) = record["path"]
     assert record["rank"] == len(record["factors"][0]) == 7 and fit["error"] < 1e-20
     restarts, probe = figures["a.svg"].axes
-    assert list(restarts.lines[0].get_ydata()) == record["restart_errors"]
-    assert probe.lines[0].get_xydata().tolist() == [[fit["largest_term"], fit["error"]]]
+    assert list(restarts.lines[0].get_ydata()) == list(np.sqrt(record["restart_errors"]))
+    assert probe.lines[0].get_xydata().tolist() == [[fit["norm"], np.sqrt(fit["error"])]]
+    assert probe.get_legend() is None  # one point has no slope
+
+
+@pytest.mark.slow
+def test_the_pentagons_probe_is_drawn_with_the_articles_slope(figures, tmp_path):
+    record = json.loads((ROOT / "results/math_pentagon.json").read_text())
+    pictures.search(record, tmp_path / "a.svg")
+    _, probe = figures["a.svg"].axes
+    across, up = np.log(probe.lines[0].get_xydata()).T
+    assert (up[-1] - up[0]) / (across[-1] - across[0]) == pytest.approx(-2.1, abs=0.05)
+    assert "−2.1" in probe.get_legend().texts[0].get_text()
 
 
 @pytest.mark.slow

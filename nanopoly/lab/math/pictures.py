@@ -10,6 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.collections import PolyCollection
 from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogFormatter
 
 from nanopoly import math_hex as hexes
 from nanopoly import math_shapes as shapes
@@ -46,7 +47,8 @@ def closure(named: Mapping[str, shapes.Polygon], path: Path) -> None:
         powers = shapes.powers(shape, max(exponents))
         for axes, exponent in zip(panels, exponents):
             _draw_power(axes, shape, powers[exponent - 1], exponent)
-        panels[0].set_title(f"{name}\n{shapes.classify(shape)}", fontsize=9)
+        kind = shapes.classify(shape)
+        panels[0].set_title(f"{name}\n{kind}, {len(shape)} corners", fontsize=9)
     _save(figure, path)
 
 
@@ -55,8 +57,10 @@ def _draw_power(axes: Axes, shape: shapes.Polygon, power: shapes.Polygon, expone
     if power:
         rows, columns = np.array(power, float).T
         axes.fill(columns, rows, facecolor=_PALE_BLUE, edgecolor=_BLUE)
-    if exponent > 1:
-        rows, columns = np.array(shape, float).T
+    rows, columns = np.array(shape, float).T
+    if exponent == 1:  # without these dots, a polygon with blunt corners looks round
+        axes.scatter(columns, rows, s=22, color=_ORANGE, zorder=3, clip_on=False)
+    else:
         axes.fill(columns, rows, fill=False, edgecolor=_ORANGE, linestyle="--", clip_on=False)
     # The vertical axis is reversed, because a matrix's rows run downwards.
     axes.set(xlim=(0, 1), ylim=(1, 0), xticks=[], yticks=[], aspect="equal")
@@ -188,18 +192,23 @@ def search(record: Mapping[str, Any], path: Path) -> None:
     figure = Figure((9, 3.2), layout="constrained")
     restarts, probe = figure.subplots(1, 2)
 
-    restart_errors = record["restart_errors"]
+    restart_errors = np.sqrt(record["restart_errors"])  # the record holds squared errors
     places = range(1, len(restart_errors) + 1)
-    restarts.semilogy(places, restart_errors, ".", color=_BLUE)
-    restarts.set(xlabel="restarts, sorted from best to worst", ylabel="squared error")
+    restarts.plot(places, restart_errors, ".", color=_BLUE)
+    restarts.set(xlabel="restarts, sorted from best to worst", ylabel="error")
     restarts.xaxis.get_major_locator().set_params(integer=True)
     title = f"The {record['search']} search for k = {record['k']} and {record['rank']} terms"
     restarts.set_title(title, fontsize=10)
 
-    largest_terms = [fit["largest_term"] for fit in record["path"]]
-    probe_errors = [fit["error"] for fit in record["path"]]
-    probe.loglog(largest_terms, probe_errors, "o-", color=_BLUE, markersize=4)
-    probe.set(xlabel="norm of the largest term", ylabel="squared error")
+    norms = [fit["norm"] for fit in record["path"]]
+    probe_errors = np.sqrt([fit["error"] for fit in record["path"]])
+    probe.loglog(norms, probe_errors, "o-", color=_BLUE, markersize=4)
+    probe.set(xlabel="norm of the coefficients", ylabel="error")
+    probe.xaxis.set_major_formatter(LogFormatter())
+    probe.xaxis.set_minor_formatter(LogFormatter())
+    if norms[-1] > 2 * norms[0]:  # over a shorter range, a slope would say little
+        slope, _ = np.polyfit(np.log(norms), np.log(probe_errors), 1)
+        probe.legend([f"slope {slope:.1f}".replace("-", "−")], frameon=False)
     probe.set_title("Border probe: letting the best fit's terms grow", fontsize=10)
 
     for axes in (restarts, probe):
