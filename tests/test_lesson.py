@@ -2,15 +2,20 @@
 
 import ast
 import base64
+import math
 import re
 import shutil
+import timeit
 
 import jupytext
 import nbformat
 import pytest
+import torch
 from commands import ROOT, start
 from nbclient import NotebookClient
 
+import minimal
+from nanopoly import model_shapes, model_triplu
 from nanopoly.files import load_json
 from nanopoly.lab.study.report import best_arms
 
@@ -25,6 +30,12 @@ def tagged(notebook, tag):
 
 def printed(cell):
     return "".join(output.get("text", "") for output in cell.outputs)
+
+
+def numbers(notebook, tag, pattern):
+    """For each line that the cell printed, the numbers that the pattern finds in it."""
+    lines = printed(tagged(notebook, tag)).replace(",", "").splitlines()
+    return [[float(number) for number in re.findall(pattern, line)] for line in lines]
 
 
 def pictures(notebook):
@@ -60,19 +71,40 @@ def test_the_readmes_picture_is_the_notebooks():
 
 
 @both_lessons
-def test_opened_alone_it_says_how_to_install_and_finds_a_clone_beside_it(name, tmp_path):
-    notebook = jupytext.read(ROOT / f"docs/{name}.md")
-    assert "%pip install git+URL" in notebook.cells[0].source
-    finding, _ = tagged(notebook, "setup").source.split("import matplotlib")
+def test_the_first_cell_finds_a_clone_as_in_colab_and_installs_nothing(name, tmp_path):
+    setup = tagged(jupytext.read(ROOT / f"docs/{name}.md"), "setup").source
+    finding, _ = setup.split("import matplotlib")
     script = finding + "from nanopoly import TOP; print(TOP)"
-    folder = tmp_path / "content"
-    folder.mkdir()
-    _, error = start("-I", "-S", "-c", script, cwd=folder).communicate()  # sees nothing installed
-    assert "pip install" in error.splitlines()[-1]
-    (folder / "nanopoly").mkdir()
-    shutil.copytree(ROOT / "nanopoly", folder / "nanopoly/nanopoly")
-    found, _ = start("-E", "-S", "-c", script, cwd=folder).communicate()
-    assert found.strip() == str((folder / "nanopoly").resolve())
+    content = tmp_path / "content"
+    content.mkdir()
+    _, error = start("-I", "-S", "-c", script, cwd=content).communicate()  # sees nothing installed
+    assert "%cd" in error.splitlines()[-1]
+
+    clone = content / "nanopoly"
+    (clone / "docs").mkdir(parents=True)
+    shutil.copytree(ROOT / "nanopoly", clone / "nanopoly")
+    # Colab keeps its first folder on the path. From there, the clone looks like an empty package.
+    script = f"import sys; sys.path.insert(0, {str(content)!r})\n{script}"
+    for folder in content, clone, clone / "docs":
+        found, _ = start("-I", "-S", "-c", script, cwd=folder).communicate()
+        assert found.strip() == str(clone.resolve())
+
+
+def test_the_lessons_loop_ends_on_the_weights_of_minimal_py(text_file, monkeypatch):
+    lesson = dict(torch=torch, F=torch.nn.functional, math=math, model_triplu=model_triplu)
+    lesson["topics"] = {"animals": text_file.read_text(encoding="utf-8")}
+    for cell in jupytext.read(SOURCE).cells:
+        if "loop" in cell.metadata.get("tags", []):
+            exec(cell.source, lesson)
+    assert lesson["STEPS"] == minimal.STEPS
+    lesson["STEPS"] = 4
+    ours, _ = lesson["train"]("triplu", minimal.LEARNING_RATE, seed=1)
+
+    trained = []
+    monkeypatch.setattr(minimal, "STEPS", 4)
+    monkeypatch.setattr(minimal.GPT, "generate", lambda gpt, ids, **_: trained.append(gpt) or ids)
+    minimal.main(text_file)
+    torch.testing.assert_close(ours.state_dict(), trained[0].state_dict())
 
 
 # ---- The stored studies that it quotes ----
@@ -81,7 +113,7 @@ def test_opened_alone_it_says_how_to_install_and_finds_a_clone_beside_it(name, t
 def test_the_lesson_trains_at_the_learning_rates_that_the_league_chose():
     runs = load_json(ROOT / "results/league/study.json")["runs"]
     text = SOURCE.read_text(encoding="utf-8")
-    rates = ast.literal_eval(re.search(r"(?m)^rates = (\{.*\})", text)[1])
+    rates = ast.literal_eval(re.search(r"(?m)^learning_rates = (\{.*\})", text)[1])
     assert rates == {run["arm"]: run["learning_rate"] for run in runs if run["arm"] in rates}
 
 
@@ -94,28 +126,67 @@ def test_the_triangle_beat_the_mlp_and_lost_to_swiglu():
 # ---- Running it ----
 
 
+def shortened(source, edits):
+    text = source.read_text(encoding="utf-8")
+    for full, short in edits.items():
+        assert text.count(full) == 1
+        text = text.replace(full, short)
+    return jupytext.reads(text, "md")
+
+
 def run_in_a_checkout(notebook, folder):
     """In a copy of the code, which the lesson must leave as it found it."""
-    skipped = shutil.ignore_patterns(".*", "__pycache__", "data", "out")
+    skipped = shutil.ignore_patterns(".*", "out", "data")
     shutil.copytree(ROOT, folder, ignore=skipped)
+    shutil.copytree(ROOT / "nanopoly/data", folder / "nanopoly/data")  # this one is code
     before = set(folder.rglob("*"))
     NotebookClient(notebook, resources=dict(metadata=dict(path=folder / "docs"))).execute()
     assert not [path for path in set(folder.rglob("*")) - before if "__pycache__" not in path.parts]
 
 
+def check_what_every_run_must_show(notebook):
+    _, *rows = numbers(notebook, "toy", r"\d\.\d+(?= |$)")
+    inside = [row[-6:-3] for row in rows]  # of the MLP, SwiGLU and TriPLU, for each target
+    outside = [row[-3:] for row in rows]
+    assert max(outside[2]) < 0.02
+    assert max(inside[0]) < 0.15 and min(outside[0]) > 1
+    mlp, swiglu, triplu = map(sum, inside[3:])
+    assert mlp < swiglu < triplu
+
+    answers = numbers(notebook, "answers", r"(?<=[ \[])-?[\d.]+")
+    units, totals, gradients, wrapped, interval = answers
+    assert (units, totals, wrapped) == ([192], [74, 74], [9, 3])
+    assert (gradients, interval) == ([104, 44, 10] * 2, [-0.01, 0.02])
+
+
+def test_the_prose_describes_the_stored_run():
+    stored = nbformat.read(STORED, 4)
+    check_what_every_run_must_show(stored)
+    (swiglu,), (triplu,) = numbers(stored, "race", r"\d\.\d+")
+    assert 1.1 < swiglu < 1.8 and abs(swiglu - triplu) < 0.03
+    assert printed(tagged(stored, "fused")).endswith("True\n")
+
+
+# Every cell runs, but with one learning rate for the small layers, and briefly for the GPTs.
+SHORTER = {
+    "[0.003, 0.01, 0.03, 0.1, 0.3, 1]": "[0.1]",
+    "STEPS = 700": "STEPS = 5",
+    "ids[cut:]": "ids[-1000:]",
+    "max_new_tokens=150": "max_new_tokens=5",
+}
 # A last cell, which prints what the prose relies on.
 NUMBERS = """
+unpaired = torch.tensor(pairs).var(1).sum().sqrt()
 print(dict(
     ffn_share=count(block.ffn) / count(block),
     toy_weights={count(ffns[0]) for ffns in fits.values()},
-    inside={key: [error(f, targets[key[0]], inside) for f in ffns] for key, ffns in fits.items()},
-    outside={key: [error(f, targets[key[0]], ~inside) for f in ffns] for key, ffns in fits.items()},
-    alpha=layer.alpha,
+    alpha=FFNS["triplu"](96).alpha,
     slopes=list(slopes.values()),
     scales=[each(tokens).std().item() for each, _, _ in fresh.values()],
     sums=sums.tolist(),
-    losses=[history[-1]["val_loss"] for history in histories.values()],
+    multipliers=[model.blocks[0].ffn.proj_out.alpha.item() for model in models.values()],
     duel=[len(differences), mean, margin],
+    noise=[unpaired.item(), torch.tensor(differences).std().item()],
     trials=list(study["tuning"]["learning_rate"].values()),
 ))
 """
@@ -125,21 +196,15 @@ print(dict(
 def test_the_lesson_runs_with_no_compiler_and_its_numbers_are_right(tmp_path, monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "nothing_compiled"))
-    notebook, stored = jupytext.read(SOURCE), nbformat.read(STORED, 4)
+    notebook = shortened(SOURCE, SHORTER)
     notebook.cells.append(nbformat.v4.new_code_cell(NUMBERS))
     run_in_a_checkout(notebook, tmp_path / "checkout")
     found = ast.literal_eval(printed(notebook.cells[-1]))
-    assert len(pictures(notebook)) == len(pictures(stored))
+    assert len(pictures(notebook)) == len(pictures(nbformat.read(STORED, 4)))
+    check_what_every_run_must_show(notebook)
 
     assert found["ffn_share"] == pytest.approx(2 / 3, abs=0.01)
-
-    assert tagged(notebook, "triplu").outputs[0].data["text/plain"] == "True"
     assert len(found["toy_weights"]) == 1
-    inside, outside = found["inside"], found["outside"]
-    assert max(outside["x · y", "triplu"]) < 0.02
-    assert max(inside["x · y", "mlp"]) < 0.15 and min(outside["x · y", "mlp"]) > 1
-    mlp, swiglu, triplu = (sum(inside["|x − y|", kind]) for kind in ("mlp", "swiglu", "triplu"))
-    assert mlp < swiglu < triplu
 
     assert round(found["alpha"]) == 13
     assert found["slopes"] == pytest.approx([1, 2, 3, 3], abs=0.15)
@@ -147,28 +212,26 @@ def test_the_lesson_runs_with_no_compiler_and_its_numbers_are_right(tmp_path, mo
     assert without_alpha < mlp / 10 and mlp / 1.5 < triplu < mlp * 1.5
 
     assert found["sums"] == [[20, 18, 6], [37, 14, 3], [47, 12, 1]]
-    assert re.fullmatch(r"Skipped: .*\n", printed(tagged(notebook, "fused")))
+    assert printed(tagged(notebook, "fused")).startswith("Skipped")
 
-    # Loosely, since each version of Python has its own text. On 3.11, both are near 1.45.
-    swiglu, triplu = found["losses"]
-    assert 1.1 < swiglu < 1.8 and abs(swiglu - triplu) < 0.06
+    swiglu, triplu = found["multipliers"]
+    assert round(swiglu / triplu) == 5
 
     seeds, mean, margin = found["duel"]
     assert seeds == 24 and mean + margin < 0
+    assert found["noise"] == pytest.approx([0.0063, 0.0048], abs=5e-5)
+    costs_of_doubling = []
     for (_, too_low), (_, best), (_, too_high) in found["trials"]:
         assert min(too_low, too_high) - best > abs(mean)
-
-    answers = printed(tagged(notebook, "answers"))
-    assert answers == printed(tagged(stored, "answers"))
-    gradient = "[104.0, 44.0, 10.0] [104.0, 44.0, 10.0]"
-    right = "[8, -1]", "4.9", "192 192", "74.0 74.0", gradient, "line 3", "-0.010 ± 0.020"
-    assert all(map(str.endswith, answers.splitlines(), right)) and answers.count("\n") == len(right)
+        costs_of_doubling.append(too_high - best)
+    swiglu, triplu = costs_of_doubling
+    assert triplu / swiglu == pytest.approx(1.5, abs=0.1)
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
-def test_the_optional_cell_fuses_where_there_is_a_compiler(tmp_path):
-    notebook = jupytext.read(SOURCE)
-    notebook.cells = [tagged(notebook, "setup"), tagged(notebook, "fused")]
-    run_in_a_checkout(notebook, tmp_path / "checkout")
-    assert printed(notebook.cells[-1]).endswith("the same sums: True\n")
+def test_the_optional_cell_compares_the_two_forms_where_compiling_works(monkeypatch, capsys):
+    """test_shapes.py compiles the sweep for real."""
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+    source = tagged(jupytext.read(SOURCE), "fused").source
+    exec(source, dict(torch=torch, timeit=timeit, model_shapes=model_shapes))
+    assert capsys.readouterr().out.endswith("True\n")

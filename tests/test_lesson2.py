@@ -1,7 +1,6 @@
 """The second lesson: its prose against its stored run, and its code in a shortened run."""
 
 import ast
-import inspect
 import re
 
 import jupytext
@@ -9,31 +8,18 @@ import nbformat
 import pytest
 import torch
 from commands import ROOT
-from test_lesson import pictures, printed, run_in_a_checkout, tagged
+from test_lesson import numbers, pictures, printed, run_in_a_checkout, shortened, tagged
 
 from nanopoly import math_hex, model_pyramid
-from nanopoly.lab.probes import polynomial
 
 SOURCE = ROOT / "docs/lesson2.md"
 STORED = nbformat.read(ROOT / "docs/lesson2.ipynb", 4)
-
-
-def numbers(notebook, tag, pattern):
-    """For each line that the cell printed, the numbers that the pattern finds in it."""
-    lines = printed(tagged(notebook, tag)).replace(",", "").splitlines()
-    return [[float(number) for number in re.findall(pattern, line)] for line in lines]
 
 
 def function_in(tag, name):
     cell = ast.parse(tagged(jupytext.read(SOURCE), tag).source)
     (function,) = (node for node in cell.body if getattr(node, "name", "") == name)
     return function
-
-
-def test_the_lesson_shows_the_function_that_the_probe_uses():
-    (ours,) = ast.parse(inspect.getsource(polynomial.tensor_of)).body
-    shown = function_in("tensor_of", "tensor_of")
-    assert list(map(ast.unparse, shown.body)) == list(map(ast.unparse, ours.body))
 
 
 def test_the_pyramid_is_drawn_as_the_model_merges_its_cells():
@@ -76,9 +62,8 @@ def check_what_every_run_must_show(notebook):
     assert len(pyramids) == 3 and all(abs(gap) < margin for gap, margin in pyramids)
     assert flat_gap + flat_margin < 0
 
-    answers = printed(tagged(notebook, "answers")).splitlines()
-    right = "24 times as many", "by 16", "[-1.0, 1.0]", "needs 3", ": 19"
-    assert all(answer.endswith(end) for answer, end in zip(answers, right, strict=True))
+    size, signs, units = numbers(notebook, "answers", r"-?\d+\.?\d*")
+    assert (size[-2:], signs[-2:], units[-1]) == ([28_385_280, 24], [-1, 1], 3)
 
 
 def test_the_prose_describes_the_stored_run():
@@ -88,12 +73,12 @@ def test_the_prose_describes_the_stored_run():
     rates = [rate for (rate,) in numbers(STORED, "three", r"rate (\S+)")]
     assert min(rates) > 0.03 and max(rates) < 10  # none was at an end of those that were tried
 
-    places = printed(tagged(STORED, "places"))
-    assert re.search(r"for 'g', [34]\d end in 'in', \d end in 'di'", places)
-    assert re.search(r"for 'n', [34]\d end in 'io'", places)
-    assert re.search(r"for 'd', 1?\d end in", places)
+    for_g, for_n, for_f = printed(tagged(STORED, "places")).splitlines()[::6]
+    assert re.search(r"'g', 4\d [\w ]+ 'in'", for_g)
+    assert re.search(r"'n', 2\d [\w ]+ 'me', 1\d [\w ]+ 'ue'", for_n)
+    assert re.search(r"'f', 4\d [\w ]+ 're'", for_f)
     none, one, _, sixteen, _, whole = numbers(STORED, "checks", r"\d\.\d+")[1]
-    assert (none - one) / (none - whole) == pytest.approx(0.25, abs=0.05)
+    assert (none - one) / (none - whole) == pytest.approx(0.3, abs=0.03)
     assert (none - sixteen) / (none - whole) == pytest.approx(0.9, abs=0.03)
 
 
@@ -101,8 +86,10 @@ def test_the_prose_describes_the_stored_run():
 SHORTER = {
     "RATES = [0.03, 0.1, 0.3, 1, 3, 10]": "RATES = [0.1]",
     "SEEDS = [1, 2, 3]": "SEEDS = [1]",
-    "max_iters=700": "max_iters=60",
-    '.splits["val"].copy()': '.splits["val"][:4000].copy()',
+    "max_iters=700": "max_iters=30, eval_tokens=1000",
+    "enumerate(NAMES)": 'enumerate(["bilinear", "triplu"])',
+    "steps=2000": "steps=600",
+    '.splits["val"].copy()': '.splits["val"][:1000].copy()',
 }
 # A last cell, which prints what part 2's prose says of its picture.
 WIRING = "print([joins.sum((1, 2)).tolist() for joins in wiring.values()])"
@@ -110,11 +97,7 @@ WIRING = "print([joins.sum((1, 2)).tolist() for joins in wiring.values()])"
 
 @pytest.mark.slow
 def test_the_lesson_runs_and_its_numbers_are_right(tmp_path):
-    text = SOURCE.read_text(encoding="utf-8")
-    for full, short in SHORTER.items():
-        assert text.count(full) == 1
-        text = text.replace(full, short)
-    notebook = jupytext.reads(text, "md")
+    notebook = shortened(SOURCE, SHORTER)
     notebook.cells.append(nbformat.v4.new_code_cell(WIRING))
     run_in_a_checkout(notebook, tmp_path / "checkout")
     assert len(pictures(notebook)) == len(pictures(STORED))
