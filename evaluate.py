@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from nanopoly.checkpoint import load_checkpoint, load_model
-from nanopoly.data.reader import Reader, require_rows
+from nanopoly.data.reading import Reader, require_rows
 from nanopoly.data.tokenizer import END_OF_TEXT, Tokenizer
 from nanopoly.errors import run_command, warn
 from nanopoly.hardware import choose_device

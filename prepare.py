@@ -17,18 +17,26 @@ from typing import Any
 import numpy as np
 
 from nanopoly.configurator import Config
-from nanopoly.data.bpe import train_bpe
-from nanopoly.data.data_cache import DataCache, choose_tokenizer
-from nanopoly.data.dataset import Dataset, id_type, open_folder, read_tokens, sha256, write_meta
-from nanopoly.data.gpt2 import load_gpt2
+from nanopoly.data.data_cache import DataCache
+from nanopoly.data.dataset import (
+    Dataset,
+    id_type,
+    load_text,
+    open_folder,
+    read_tokens,
+    save_text,
+    sha256,
+    staging,
+    write_meta,
+)
 from nanopoly.data.overlap import overlap
+from nanopoly.data.plain_text import Splits
 from nanopoly.data.pmi import count_pmi
-from nanopoly.data.reader import Reader, require_rows
+from nanopoly.data.reading import Reader, require_rows
 from nanopoly.data.recipes import RECIPES, recipe_splits
-from nanopoly.data.split import hold_out_a_tenth
-from nanopoly.data.staging import load_text, save_text, staging
-from nanopoly.data.texts import Splits
+from nanopoly.data.splitting import hold_out_a_tenth
 from nanopoly.data.tokenizer import Tokenizer
+from nanopoly.data.vocabularies import choose_tokenizer, load_gpt2, train_bpe
 from nanopoly.errors import run_command
 
 _SPLIT_NAMES = ["train", "val", "heldout"]

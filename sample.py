@@ -19,7 +19,7 @@ from torch import Tensor
 from nanopoly import prompts
 from nanopoly.build import Model
 from nanopoly.checkpoint import load_checkpoint, load_model
-from nanopoly.data.texts import read_text
+from nanopoly.data.plain_text import read_text
 from nanopoly.data.tokenizer import Tokenizer
 from nanopoly.errors import run_command
 from nanopoly.hardware import choose_device

@@ -13,7 +13,7 @@ from nanopoly.prepare import dataset_for
 from nanopoly import prepare, train
 from nanopoly.checkpoint import load_checkpoint
 from nanopoly.configurator import Config
-from nanopoly.data import texts
+from nanopoly.data import plain_text
 from nanopoly.data.tokenizer import END_OF_TEXT
 
 STORIES = [f"  Story {n}:\n\nthe café <|endoftext|> {'ends ' * (n % 7)}\n" for n in range(40)]
@@ -48,7 +48,7 @@ def opened(tmp_path):
 
 @pytest.mark.parametrize("flags", [(), ("--tokenizer=bpe", "--vocab_size=270")])
 def test_documents_are_shuffled_whole_and_each_ends_in_a_token(tmp_path, flags, monkeypatch):
-    monkeypatch.setattr(texts, "CHUNK", 5)
+    monkeypatch.setattr(plain_text, "CHUNK", 5)
     (tmp_path / "in.jsonl").write_text(rows(STORIES))
     run(prepare, "--input", tmp_path / "in.jsonl", "--out_dir", tmp_path / "d", *flags)
     data = load_dataset(tmp_path / "d")
@@ -190,7 +190,7 @@ def test_clutter_is_skipped_and_everything_is_counted(opened, tmp_path, capsys):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-32-be"])
 def test_a_byte_order_mark_is_dropped_in_any_encoding(tmp_path, encoding):
     (tmp_path / "a.txt").write_bytes("\ufeff café\ufeff".encode(encoding))
-    assert "".join(texts.read_text([tmp_path / "a.txt"], encoding)) == " café\ufeff"
+    assert "".join(plain_text.read_text([tmp_path / "a.txt"], encoding)) == " café\ufeff"
 
 
 @pytest.mark.parametrize("order", [1, -1])
@@ -230,7 +230,7 @@ def test_several_fields_are_joined_by_a_line_end(opened, tmp_path, name, content
     ],
 )
 def test_a_bad_file_of_rows_is_refused(opened, name, content, cause, monkeypatch):
-    monkeypatch.setattr("nanopoly.data.json_rows._MOST_AT_ONCE", 99)
+    monkeypatch.setattr("nanopoly.data.rows._MOST_AT_ONCE", 99)
     with pytest.raises(ValueError, match=cause):
         opened(name, content)
 
@@ -243,7 +243,7 @@ def test_a_cell_may_be_long_and_a_lone_column_may_hold_commas(opened):
 
 @pytest.mark.parametrize("ending", ["", "<|endoftext|>", "<|endoftext|>\n\n"])
 def test_a_line_of_the_marker_ends_a_document(opened, ending, monkeypatch):
-    monkeypatch.setattr(texts, "CHUNK", 5)
+    monkeypatch.setattr(plain_text, "CHUNK", 5)
     content = ("<|endoftext|>\n".join(STORIES) + ending).replace("\n", "\r\n")
     assert opened("a.txt", content).fingerprint == opened("a.jsonl", rows(STORIES)).fingerprint
     assert opened("b.txt", "".join(STORIES)).tokenizer.end_of_text is None  # not inside a line

@@ -14,9 +14,8 @@ from nanopoly.prepare import dataset_for
 
 from nanopoly import prepare
 from nanopoly.configurator import Config
-from nanopoly.data.bpe import train_bpe
-from nanopoly.data.gpt2 import load_gpt2
 from nanopoly.data.tokenizer import Tokenizer
+from nanopoly.data.vocabularies import load_gpt2, train_bpe
 
 pytestmark = pytest.mark.slow
 BITS = [*"a Z9.<\n\t\xa0\x1cé日🙂", "  ", "\n\n", "'s", "'LL", " the", "पानी", "<|endoftext|>"]
@@ -87,7 +86,7 @@ def test_prepare_through_tiktoken_or_from_the_folder(folder, ours, theirs, text_
 
 
 def test_a_stalled_download_of_the_vocabulary_ends(monkeypatch):
-    monkeypatch.setattr("nanopoly.data.gpt2._TIMEOUT", 0.05)
+    monkeypatch.setattr("nanopoly.data.vocabularies._TIMEOUT", 0.05)
     monkeypatch.setattr(tiktoken, "get_encoding", lambda name: threading.Event().wait(2))
     with pytest.raises(OSError, match="Timeout.*--tokenizer_from"):
         load_gpt2()

@@ -25,13 +25,12 @@ from nanopoly.prepare import dataset_for
 from nanopoly import prepare
 from nanopoly.checkpoint import load_checkpoint, load_model
 from nanopoly.configurator import Config
-from nanopoly.data import downloads, recipes
-from nanopoly.data.bpe import train_bpe
-from nanopoly.data.downloads import Download
+from nanopoly.data import recipes
+from nanopoly.data.plain_text import byte_prefix
 from nanopoly.data.pmi import count_pmi
-from nanopoly.data.recipes import RECIPES
-from nanopoly.data.texts import byte_prefix
+from nanopoly.data.recipes import RECIPES, Download
 from nanopoly.data.tokenizer import Tokenizer
+from nanopoly.data.vocabularies import train_bpe
 from nanopoly.errors import warn
 
 
@@ -207,7 +206,7 @@ def test_more_than_65535_ids_take_a_wider_type(tmp_path):
 @pytest.mark.parametrize("flags", [(), ("--tokenizer", "bpe", "--vocab_size", 280)])
 def test_many_chunks_equal_one(text, tmp_path, monkeypatch, flags):
     whole = prepared(tmp_path / "whole", text, *flags)
-    monkeypatch.setattr("nanopoly.data.texts.CHUNK", 89)
+    monkeypatch.setattr("nanopoly.data.plain_text.CHUNK", 89)
     chunked = prepared(tmp_path / "chunked", text.replace("\n", "\r\n"), *flags)
     assert chunked.fingerprint == whole.fingerprint
     assert np.array_equal(chunked.pmi().pmi, whole.pmi().pmi)
@@ -499,7 +498,7 @@ def test_a_failed_download_leaves_nothing(text, tmp_path, serve, behaviour, pref
 
 @pytest.mark.parametrize("prefix", [None, 500])
 def test_a_stalled_download_ends_in_a_line(text, tmp_path, serve, prefix, monkeypatch):
-    monkeypatch.setattr(downloads, "_TIMEOUT", 0.1)
+    monkeypatch.setattr(recipes, "_TIMEOUT", 0.1)
     serve("shakespeare", text.encode(), "stalls", prefix)
     message = refusal(prepare, "shakespeare", "--out_dir", tmp_path / "data")
     assert "timed out" in message and "--source FILE" in message

@@ -13,7 +13,7 @@ import pytest
 from commands import refusal
 
 from nanopoly import prepare
-from nanopoly.data.reader import Reader
+from nanopoly.data.reading import Reader
 from nanopoly.data.tokenizer import END_OF_TEXT
 
 

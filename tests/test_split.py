@@ -59,7 +59,7 @@ def share(found):
 
 @pytest.mark.parametrize("readme", ["in/README.md", "in/zz.md"])
 def test_a_book_beside_a_readme_validates_on_the_book(split, readme, monkeypatch):
-    monkeypatch.setattr("nanopoly.data.texts.CHUNK", 777)
+    monkeypatch.setattr("nanopoly.data.plain_text.CHUNK", 777)
     book, notes = prose(0, 20_000), "My book.\nI wrote it.\nEnjoy.\n"
     found = split({"in/book.txt": book, readme: notes})
     assert found["val"] == [book[18_000:]]
@@ -191,8 +191,8 @@ def test_one_text_keeps_its_order_however_large(split):
 
 
 def test_documents_that_differ_in_the_space_around_them_share_a_split(split, monkeypatch):
-    monkeypatch.setattr("nanopoly.data.texts.CHUNK", 3)
-    monkeypatch.setattr("nanopoly.data.texts._LONGEST_LINE", 1)
+    monkeypatch.setattr("nanopoly.data.plain_text.CHUNK", 3)
+    monkeypatch.setattr("nanopoly.data.plain_text._LONGEST_LINE", 1)
     forms = ["{}", " {}", "{}\u3000 ", "\t{}  "]
     lines = [form.format(f"name  {n}") for form in forms for n in range(150)]
     found = split({"a.txt": "\n".join(lines)}, "a.txt", "--line_documents")
@@ -204,7 +204,7 @@ def test_documents_that_differ_in_the_space_around_them_share_a_split(split, mon
 
 @pytest.mark.parametrize("n_copies", [0, 30, 100])
 def test_the_overlap_of_short_documents_is_measured(tmp_path, capsys, n_copies, monkeypatch):
-    monkeypatch.setattr("nanopoly.data.texts.CHUNK", 50)
+    monkeypatch.setattr("nanopoly.data.plain_text.CHUNK", 50)
     names = [f"name {n}" for n in range(1000, 2000)]
     train = [f" {name}\n{END_OF_TEXT}" for name in names[100 - n_copies :]]
     val = [name + END_OF_TEXT for name in names[:100]]
@@ -274,7 +274,7 @@ def downloaded(book, word="THE"):
 
 @pytest.mark.parametrize("flags", [["in"], ["in/a.txt"], ["in/a.txt", "--line_documents"]])
 def test_what_lies_outside_a_gutenberg_book_is_dropped(split, capsys, flags, monkeypatch):
-    monkeypatch.setattr("nanopoly.data.texts.CHUNK", 500)
+    monkeypatch.setattr("nanopoly.data.plain_text.CHUNK", 500)
     books = [f"\n{prose(n, 5000)}\n\n*** THE END OF IT ***\n" for n in range(2)]
     clean = split({"in/a.txt": "".join(books)}, *flags)
     assert "Gutenberg" not in capsys.readouterr().out
@@ -293,7 +293,7 @@ def test_a_book_whose_header_was_deleted_loses_only_its_licence(split):
 @pytest.mark.parametrize("chunk", [500, 1 << 20])
 @pytest.mark.parametrize("layout", ["{book}{mine}", "{mine}{book}", "{book}{mine}{book}"])
 def test_much_text_outside_a_book_is_the_users_own(split, layout, chunk, monkeypatch):
-    monkeypatch.setattr("nanopoly.data.texts.CHUNK", chunk)
+    monkeypatch.setattr("nanopoly.data.plain_text.CHUNK", chunk)
     book, mine = prose(0, 5000) + "\n", prose(1, 51_000) + "\n"
     found = split({"a.txt": layout.format(book=downloaded(book), mine=mine)}, "a.txt")
     text = found["train"][0] + found["val"][0]

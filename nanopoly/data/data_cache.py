@@ -1,19 +1,21 @@
 """Finding a run's dataset, and preparing it in `data_dir` the first time that it is used."""
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 from filelock import FileLock
 
 from nanopoly.configurator import Config
-from nanopoly.data.dataset import Dataset, is_prepared, open_folder, sha256, short_hash
-from nanopoly.data.folders import walk
-from nanopoly.data.gpt2 import load_gpt2, open_nanogpt
-from nanopoly.data.reader import Reader, require_rows
+from nanopoly.data.choosing_files import walk
+from nanopoly.data.dataset import Dataset, is_prepared, open_folder, read_tokens, sha256, short_hash
+from nanopoly.data.plain_text import Splits
+from nanopoly.data.reading import Reader, require_rows
 from nanopoly.data.recipes import RECIPES, recipe_splits
-from nanopoly.data.texts import Splits
 from nanopoly.data.tokenizer import END_OF_TEXT, Tokenizer
+from nanopoly.data.vocabularies import choose_tokenizer, load_gpt2
 
 # Raise this when the same files would be read or split differently, so that new runs prepare them
 # again. Runs that resume keep the dataset that they had.
@@ -105,19 +107,55 @@ def _hash_of_source(path: Path, reader: Reader) -> str:
     return short_hash(ascii([hashes, path.suffix, reader]))
 
 
-def choose_tokenizer(kind: str, source: str | Path | None) -> str | Tokenizer:
-    """What --tokenizer and --tokenizer_from ask for: a tokenizer, or the kind of one to make."""
-    if not source:
-        return load_gpt2() if kind == "gpt2" else kind
-    path = Path(source)
-    if (path / "vocab.json").exists():
-        tokenizer = load_gpt2(path)
-    elif path.is_file() or any(path.glob("*.pt")):
-        from nanopoly.checkpoint import load_checkpoint  # only here, since importing torch is slow
+# ---- The folders that nanoGPT prepares ----
 
-        tokenizer = Tokenizer.from_dict(load_checkpoint(path)["tokenizer"])
+_END_OF_TEXT_ID = 50256  # GPT-2's last
+
+
+def open_nanogpt(folder: Path, wanted: str | Tokenizer, vocabulary: str | Path) -> Dataset:
+    """GPT-2's ids in train.bin and val.bin, used where they lie.
+
+    Unless the `wanted` tokenizer is GPT-2's, that is loaded, with `vocabulary` as its folder.
+    """
+    remedy = "give the text instead, as in --dataset=input.txt"
+    if (folder / "meta.pkl").exists():
+        cause = f"{folder} has its vocabulary in meta.pkl, and opening a pickle can run code"
+        raise ValueError(f"{cause}; {remedy}")
+    files = [folder / "train.bin", folder / "val.bin"]
+    for file in files:
+        if not _fits_the_vocabulary(file):
+            raise ValueError(f"{file} does not hold GPT-2's ids in 16 bits; {remedy}")
+
+    if isinstance(wanted, Tokenizer) and wanted.kind == "gpt2":
+        tokenizer = wanted
     else:
-        raise ValueError(f"--tokenizer_from={source} holds no checkpoint, nor GPT-2's vocab.json")
-    if kind not in ("auto", tokenizer.kind):
-        raise ValueError(f"--tokenizer is {kind}, but that of {source} is {tokenizer.kind}")
-    return tokenizer
+        tokenizer = load_gpt2(vocabulary)
+    first_ids = next(read_tokens(files[0], "<u2"))
+    if _share_encoded_otherwise(first_ids[:20_000], tokenizer) > 0.03:
+        raise ValueError(f"{files[0]} holds the ids of another tokenizer than GPT-2's; {remedy}")
+    splits: dict[str, np.ndarray] = {file.stem: np.memmap(file, "<u2", mode="r") for file in files}
+    has_documents = _END_OF_TEXT_ID in splits["train"][: 2**23]
+    if has_documents:
+        tokenizer = tokenizer.extended([END_OF_TEXT])
+    hashes = " ".join(sha256(file) for file in files)
+    return Dataset(folder, tokenizer, splits, short_hash(f"{hashes} {tokenizer.end_of_text}"))
+
+
+def _fits_the_vocabulary(file: Path) -> bool:
+    size = file.stat().st_size
+    if size == 0 or size % 2 == 1:
+        return False
+    return all(ids.max() <= _END_OF_TEXT_ID for ids in read_tokens(file, "<u2"))
+
+
+def _share_encoded_otherwise(ids: np.ndarray, tokenizer: Tokenizer) -> float:
+    """Decoded and encoded again, GPT-2's own ids come back. Many of another tokenizer's do not.
+
+    A few may differ even so, where texts that were encoded separately meet.
+    """
+    lost = 0
+    for part in np.split(ids, np.flatnonzero(ids == _END_OF_TEXT_ID)):
+        document = part[part != _END_OF_TEXT_ID].tolist()
+        again = tokenizer.encode(tokenizer.decode(document)).tolist()
+        lost += (Counter(document) - Counter(again)).total()
+    return lost / len(ids)

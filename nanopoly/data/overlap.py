@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from nanopoly.data import texts
+from nanopoly.data import plain_text
 
 _N_PLACES = 1000
 _PASSAGE = 64  # bytes; shorter passages recur by chance
@@ -52,7 +52,7 @@ def _short_document_at(text: bytes, place: int) -> str | None:
 
 def _short_documents(path: Path) -> Iterator[str]:
     unfinished = b""
-    for block in _blocks(path, texts.CHUNK):
+    for block in _blocks(path, plain_text.CHUNK):
         # To know that a document is too long, its first bytes are enough.
         *documents, unfinished = (unfinished[:_SHORT] + block).split(_END_OF_TEXT)
         for document in documents:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from nanopoly.configurator import ROW_FILES
-from nanopoly.data.texts import NoText, refuse_other_formats
+from nanopoly.data.plain_text import NoText, refuse_other_formats
 
 _HIDDEN = re.compile(r"\..*|__pycache__|Thumbs\.db|desktop\.ini")
 _CLUTTER = re.compile(  # backups, pictures, sound, video, fonts and arrays

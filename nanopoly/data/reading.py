@@ -8,12 +8,10 @@ from itertools import chain, takewhile, zip_longest
 from pathlib import Path
 
 from nanopoly.configurator import ROW_FILES, TABLES
-from nanopoly.data.csv_rows import read_table
-from nanopoly.data.documents import Documents
-from nanopoly.data.folders import splits_by_name, text_files, walk
-from nanopoly.data.json_rows import JsonRows
-from nanopoly.data.split import in_fair_order, refuse_sorted_lists
-from nanopoly.data.texts import Splits, byte_prefix, check_encoding, read_text
+from nanopoly.data.choosing_files import splits_by_name, text_files, walk
+from nanopoly.data.plain_text import Splits, byte_prefix, check_encoding, read_text
+from nanopoly.data.rows import JsonRows, read_table
+from nanopoly.data.splitting import Documents, in_fair_order, refuse_sorted_lists
 from nanopoly.data.tokenizer import END_OF_TEXT
 
 _Paths = dict[str, list[Path]]  # for each split
