@@ -5,6 +5,11 @@ import re
 import pytest
 import torch
 from commands import SMALL_PYRAMID, load_dataset, refusal, run
+from fontTools.fontBuilder import FontBuilder
+from fontTools.pens.ttGlyphPen import TTGlyphPen
+from matplotlib import get_data_path
+from matplotlib.figure import Figure
+from matplotlib.font_manager import FontEntry, fontManager
 from torch import nn
 
 from nanopoly import model_pyramid, model_shapes, model_triplu, probe, train
@@ -242,3 +247,31 @@ def test_a_layer_too_wide_for_memory_is_refused_before_the_work(bilinear, monkey
     monkeypatch.setattr(probe_eigen, "_WIDEST", 15)
     monkeypatch.delattr("nanopoly.lab.probes.polynomial.tensor_of")
     assert "16 wide" in refusal(probe, "eigen", "--token=e", f"--out_dir={bilinear}")
+
+
+def chinese_font(path):
+    """It has ASCII and one Chinese character, all of them blank."""
+    builder = FontBuilder(1000)
+    builder.setupGlyphOrder([".notdef", "blank"])
+    builder.setupCharacterMap(dict.fromkeys([*range(32, 127), ord("猫")], "blank"))
+    builder.setupGlyf({name: TTGlyphPen(None).glyph() for name in (".notdef", "blank")})
+    builder.setupHorizontalMetrics(dict.fromkeys([".notdef", "blank"], (500, 0)))
+    builder.setupHorizontalHeader(ascent=800, descent=-200)
+    builder.setupNameTable({"familyName": "Blank", "styleName": "Regular"})
+    builder.setupOS2()
+    builder.setupPost()
+    builder.save(path)
+    return FontEntry(str(path), "Blank")
+
+
+@pytest.mark.filterwarnings("error:Glyph")
+@pytest.mark.parametrize("has_font, shown", [(True, "'猫'"), (False, r"'\u732b'")])
+def test_the_title_shows_a_character_if_a_font_has_it(has_font, shown, tmp_path, monkeypatch):
+    fonts = [font for font in fontManager.ttflist if font.fname.startswith(get_data_path())]
+    if has_font:
+        fonts.append(chinese_font(tmp_path / "blank.ttf"))
+    monkeypatch.setattr(fontManager, "ttflist", fonts)
+    figure = Figure()
+    monkeypatch.setattr(probe_eigen, "Figure", lambda **_: figure)
+    probe_eigen._plot(tmp_path / "a.png", "'猫'", torch.ones(2), {0: 1.0}, 1.0)
+    assert figure.get_suptitle() == shown

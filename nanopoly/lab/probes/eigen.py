@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from matplotlib.figure import Figure
+from matplotlib.font_manager import FontProperties, findfont, fontManager, get_font
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -76,7 +77,7 @@ def _eigen(subject: Subject, options: Namespace) -> Rows:
     for count, loss in losses.items():
         yield f"loss with the top {count} for each output", f"{loss:.4f}"
     if options.plot:
-        title = f"Block {number}'s FFN, and the next token {ascii(options.token)}"
+        title = f"Block {number}'s FFN, and the next token {options.token!r}"
         _plot(options.plot, title, values, losses, subject.baseline)
 
 
@@ -204,7 +205,10 @@ def _losses_with_few_directions(
 
 def _plot(path: Path, title: str, values: Tensor, losses: dict[int, float], full: float) -> None:
     figure = Figure(figsize=(8, 3.2), layout="constrained")
-    figure.suptitle(title, parse_math=False)
+    font = _font_with(title)
+    if font is None:  # an escape says more than an empty box
+        title = title.encode("ascii", "backslashreplace").decode()
+    figure.suptitle(title, parse_math=False, fontproperties=font, fontsize="large")
     spectrum, check = figure.subplots(1, 2)
     shown = values[:32].numpy()
     colours = np.where(shown > 0, COLOURS[2], COLOURS[1])
@@ -217,6 +221,16 @@ def _plot(path: Path, title: str, values: Tensor, losses: dict[int, float], full
     check.set_title("The model's loss with fewer directions", fontsize=10)
     tidy(check, "directions kept for each output", "bits per character")
     figure.savefig(path, dpi=130)
+
+
+def _font_with(text: str) -> FontProperties | None:
+    """The usual font if it has every character of `text`, or else any other that has."""
+    # The Last Resort font, which comes with matplotlib, draws every character as a box.
+    others = [font.fname for font in fontManager.ttflist if "Last Resort" not in font.name]
+    for path in [findfont(FontProperties()), *others]:
+        if all(get_font(path).get_char_index(ord(character)) for character in text):
+            return FontProperties(fname=path)
+    return None
 
 
 PROBES = {"eigen": _eigen}
