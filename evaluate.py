@@ -1,5 +1,7 @@
 """Score a model on any text. Nothing here is random, so the same text gives the same score.
 
+The text is read as in training, unless a flag says otherwise.
+
 python evaluate.py --out_dir=out/quickstart --input my.txt
 """
 
@@ -12,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from nanopoly.checkpoint import load_checkpoint, load_model
-from nanopoly.data.reading import Reader, require_rows
+from nanopoly.data.reading import READING_FLAGS, Reader, add_reading_flags, require_rows
 from nanopoly.data.tokenizer import END_OF_TEXT, Tokenizer
 from nanopoly.errors import run_command, warn
 from nanopoly.hardware import choose_device
@@ -46,14 +48,12 @@ def main(argv: list[str]) -> None:
 def _reader(saved: dict[str, Any], args: argparse.Namespace, tokenizer: Tokenizer) -> Reader:
     """The text is read as the training text was, unless a flag says otherwise."""
     flags = {flag: value for flag, value in vars(args).items() if value is not None}
+    if args.separator or args.line_documents:  # either replaces the run's way of dividing text
+        flags = {"separator": "", "line_documents": False} | flags
     prepared_with = saved.get("reading", {})
     settings = vars(Reader()) | saved["config"] | prepared_with | flags  # a later one wins
-    return Reader(
-        encoding=settings["encoding"],
-        text_field=settings["text_field"],
-        line_documents=settings["line_documents"],
-        markers=tokenizer.end_of_text is not None,
-    )
+    reading = {flag: settings[flag] for flag in READING_FLAGS}
+    return Reader(**reading, markers=tokenizer.end_of_text is not None)
 
 
 def _encode(text: str, tokenizer: Tokenizer) -> np.ndarray:
@@ -85,9 +85,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     add = parser.add_argument
     add("--out_dir", default="out/quickstart", help="a run folder (its best.pt), or a .pt file")
     add("--input", nargs="+", action="extend", required=True, help="text, JSON, CSV or folders")
-    add("--encoding", help="by default, this and the next two are as in training")
-    add("--text_field", action="append", help="a row's column or field; repeatable")
-    add("--line_documents", action=argparse.BooleanOptionalAction, help="each line is a document")
+    add_reading_flags(parser)
     add("--ffn_file", action="append", default=[], help="the code of the model's own layer, if any")
     add("--device", default="auto")
     return parser.parse_args(argv)

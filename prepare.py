@@ -9,35 +9,28 @@ The text streams through in chunks, and the folder is filled only once everythin
 
 import argparse
 import os
+from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
+from tqdm import tqdm
 
 from nanopoly.configurator import Config
-from nanopoly.data.data_cache import DataCache
-from nanopoly.data.dataset import (
-    Dataset,
-    id_type,
-    load_text,
-    open_folder,
-    read_tokens,
-    save_text,
-    sha256,
-    staging,
-    write_meta,
-)
+from nanopoly.data import dataset, plain_text
+from nanopoly.data.data_cache import DataCache, still_there
+from nanopoly.data.dataset import Dataset, id_type, open_folder, read_tokens, sha256, write_meta
 from nanopoly.data.overlap import overlap
 from nanopoly.data.plain_text import Splits
 from nanopoly.data.pmi import count_pmi
-from nanopoly.data.reading import Reader, require_rows
+from nanopoly.data.reading import READING_FLAGS, Reader, add_reading_flags
 from nanopoly.data.recipes import RECIPES, recipe_splits
 from nanopoly.data.splitting import hold_out_a_tenth
 from nanopoly.data.tokenizer import Tokenizer
 from nanopoly.data.vocabularies import choose_tokenizer, load_gpt2, train_bpe
-from nanopoly.errors import run_command
+from nanopoly.errors import run_command, warn
 
 _SPLIT_NAMES = ["train", "val", "heldout"]
 _MOST_BPE_TOKENS = 2**18
@@ -51,16 +44,20 @@ def prepare(
     reading: dict[str, Any] | None = None,  # the flags that the text was read with, for evaluate.py
 ) -> None:
     """Write a dataset to `out_dir`."""
-    with staging(Path(out_dir)) as stage:
+    with dataset.staging(Path(out_dir)) as stage:
         # 1. The text: `splits` gives it in chunks, from a recipe or from the user's files.
         # 2. The split: unless validation text was given, a tenth of the training text becomes it.
         if "val" not in splits:
             splits = splits | hold_out_a_tenth(splits["train"], stage)
         texts = {name: stage / name for name in _SPLIT_NAMES if name in splits}
         for name, text in texts.items():
-            n_characters = save_text(splits[name], text)
+            n_characters = _save_text(splits[name], text)
             _require_two(n_characters, "characters", name)
-        seen = {name: overlap(texts[name], texts["train"]) for name in texts if name != "train"}
+        seen = {
+            name: overlap(_load_text(text, "read"), _load_text(texts["train"], "compare"))
+            for name, text in texts.items()
+            if name != "train"
+        }
 
         # 3. The tokens: choose a vocabulary, and write each split as a row of its ids.
         tokenizer = _vocabulary(tokenizer, vocab_size, texts)
@@ -70,18 +67,38 @@ def prepare(
         table = count_pmi(read_tokens(stage / "train.bin", id_type(tokenizer)))
         np.savez(stage / "pmi.npz", **vars(table))
         write_meta(stage, tokenizer, sizes, seen, reading or {})
-    _print_summary(open_folder(Path(out_dir)), sizes, seen)
+    _print_summary(open_folder(Path(out_dir)), sizes)
+
+
+def _save_text(chunks: Iterable[str], path: Path) -> int:
+    """Keep a split's text on disk, since it is read several times. Returns its characters."""
+    with _open(path, "w") as file:
+        return sum(map(file.write, chunks))
+
+
+def _load_text(path: Path, task: str) -> Iterator[str]:
+    """What _save_text wrote, in chunks. A slow task shows its progress."""
+    bar = tqdm(desc=f"{task} {path.name}", total=path.stat().st_size, unit_scale=True, delay=2)
+    with bar, _open(path, "r") as file:
+        for chunk in iter(partial(file.read, plain_text.CHUNK), ""):
+            bar.update(len(chunk.encode(errors="replace")))
+            yield chunk
+
+
+def _open(path: Path, mode: str) -> IO[str]:
+    """The text is clean already, so line ends are left alone. END_OF_TEXT becomes the byte FF."""
+    return open(path, mode, encoding="utf-8", errors="surrogateescape", newline="")
 
 
 def _vocabulary(tokenizer: str | Tokenizer, vocab_size: int, texts: dict[str, Path]) -> Tokenizer:
     """BPE learns only from the training split, but every split's characters need a token."""
     if tokenizer == "bpe":
-        tokenizer = train_bpe(load_text(texts["train"], "learn"), vocab_size)
+        tokenizer = train_bpe(_load_text(texts["train"], "learn"), vocab_size)
     elif tokenizer == "gpt2":
         tokenizer = load_gpt2()
     elif isinstance(tokenizer, str):
         tokenizer = Tokenizer("char", tokens=[])
-    all_text = chain.from_iterable(load_text(text, "scan") for text in texts.values())
+    all_text = chain.from_iterable(_load_text(text, "scan") for text in texts.values())
     return tokenizer.extended(all_text)
 
 
@@ -90,7 +107,7 @@ def _write_ids(text: Path, tokenizer: Tokenizer) -> dict[str, Any]:
     path = text.with_suffix(".bin")
     sizes = {"tokens": 0, "characters": 0, "bytes": 0}
     with open(path, "wb") as file:
-        for ids in tokenizer.encode_chunks(load_text(text, "encode")):
+        for ids in tokenizer.encode_chunks(_load_text(text, "encode")):
             file.write(ids.astype(id_type(tokenizer)).data)
             n_characters, n_bytes = tokenizer.measure(ids)
             sizes["tokens"] += len(ids)
@@ -106,7 +123,7 @@ def _require_two(size: int, unit: str, name: str) -> None:
         raise ValueError(f"the {name} split has {size} {unit} but needs 2; give more text")
 
 
-def _print_summary(data: Dataset, sizes: dict[str, dict[str, Any]], seen: dict[str, float]) -> None:
+def _print_summary(data: Dataset, sizes: dict[str, dict[str, Any]]) -> None:
     print(f"  {data.tokenizer.kind} vocabulary of {len(data.tokenizer.tokens):,}")
     end_of_text = data.tokenizer.end_of_text
     for name, size in sizes.items():
@@ -115,8 +132,16 @@ def _print_summary(data: Dataset, sizes: dict[str, dict[str, Any]], seen: dict[s
             n_documents = sum((ids == end_of_text).sum() for ids in data.blocks(name))
             line += f" and the ends of {n_documents:,} documents"
         print(line)
-    for name, share in seen.items():
+    for name, share in data.overlap.items():
         print(f"  {share:.1%} of the {name} text is in training, word for word")
+        _warn_if_seen(name, share)
+
+
+def _warn_if_seen(name: str, share: float) -> None:
+    if share > 0.1:
+        cause = f"{share:.0%} of the {name} text is also in training"
+        remedy = "keep one copy of any text that you have twice, or give prepare.py a new --val"
+        warn(f"{cause}, so its loss is misleadingly low; {remedy}")
 
 
 def dataset_for(
@@ -125,14 +150,25 @@ def dataset_for(
     """A run's dataset, which is prepared the first time that it is used.
 
     If a `tokenizer` is given, the dataset is in those tokens, with any that it lacks appended.
-    `earlier` is the folder and fingerprint of the dataset that a resuming run had.
+    `earlier` is the folder and fingerprint of the dataset that the run's checkpoint had.
     """
-    return DataCache(config, prepare).dataset(tokenizer, earlier)
+    data = DataCache(config, prepare).dataset(tokenizer, earlier)
+    for name, share in data.overlap.items():
+        _warn_if_seen(name, share)
+    if not earlier or earlier["fingerprint"] == data.fingerprint or config.init_from == "resume":
+        return data
+
+    # A model that is fine-tuned has also trained on the text of the run that it starts from.
+    before = still_there(earlier, config.data_dir)
+    for name in data.splits:
+        if before and name != "train":
+            share = overlap(data.text(name), before.text("train"))
+            print(f"  {share:.1%} of the {name} text trained in the earlier run")
+            _warn_if_seen(name, share)
+    return data
 
 
 # ---- The command line ----
-
-_READING_FLAGS = ("encoding", "text_field", "line_documents")
 
 
 def main(argv: list[str]) -> None:
@@ -148,7 +184,7 @@ def main(argv: list[str]) -> None:
 
 
 def _prepare_recipe(args: argparse.Namespace) -> None:
-    for flag in ("input", "val", "heldout", *_READING_FLAGS, "max_bytes", "max_eval_bytes"):
+    for flag in ("input", "val", "heldout", *READING_FLAGS, "max_bytes", "max_eval_bytes"):
         if getattr(args, flag) is not None:
             raise ValueError(f"--{flag} does not apply to a recipe; its files go in --source")
     if not args.out_dir and (args.tokenizer or args.tokenizer_from or args.vocab_size):
@@ -168,10 +204,8 @@ def _prepare_files(args: argparse.Namespace) -> None:
         raise ValueError("--max_bytes and --max_eval_bytes must be above 0")
     given = {"train": args.input, "val": args.val, "heldout": args.heldout}
     paths = {name: files for name, files in given.items() if files}
-    if args.text_field:
-        require_rows(chain.from_iterable(paths.values()))
     tokenizer, vocab_size = _tokens_asked_for(args, usual="char")
-    reading = {flag: getattr(args, flag) for flag in _READING_FLAGS if getattr(args, flag)}
+    reading = {flag: getattr(args, flag) for flag in READING_FLAGS if getattr(args, flag)}
     reader = Reader(**reading)
     prepare(reader.splits(paths, limits), args.out_dir, tokenizer, vocab_size, reading)
     for line in reader.summary():
@@ -202,13 +236,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     add_paths("--input", help="text files, joined in this order; or JSON, CSV or folders")
     add_paths("--val", help="validation text (default: a tenth of the input)")
     add_paths("--heldout", help="text that is scored once, at the best checkpoint")
-    add("--encoding", help="of --input, --val and --heldout (default: UTF-8)")
-    add(
-        "--text_field",
-        action="append",
-        help="a row's column or field, such as messages.content (default: text); repeatable",
-    )
-    add("--line_documents", action="store_const", const=True, help="each line is a document")
+    add_reading_flags(parser)
     add("--max_bytes", type=int, help="use only this many bytes of the input")
     add("--max_eval_bytes", type=int, help="use only this many bytes of --val and of --heldout")
     add("--tokenizer", choices=["char", "bpe", "gpt2"], help="default: the recipe's, or char")

@@ -55,7 +55,7 @@ def test_unknown_characters_are_left_out_up_to_one_in_a_hundred(scored, trained,
     assert "3 of 299" in message and "bpe" in message
 
 
-@pytest.mark.parametrize("how", ["directly", "prepared", "encoded again"])
+@pytest.mark.parametrize("how", ["directly", "encoded again"])
 def test_text_is_read_as_the_run_did_unless_told_otherwise(scored, tiny, tmp_path, how):
     def rows(**fields):
         return json.dumps(fields, ensure_ascii=False) + "\n"
@@ -64,7 +64,7 @@ def test_text_is_read_as_the_run_did_unless_told_otherwise(scored, tiny, tmp_pat
     (tmp_path / "a.jsonl").write_text(corpus, encoding="utf-16")
     flags = [f"--dataset={tmp_path / 'a.jsonl'}", "--text_field=body", "--encoding=utf-16"]
     if how != "directly":
-        flags += ["--tokenizer=bpe", "--vocab_size=260"] if how == "encoded again" else []
+        flags += ["--tokenizer=bpe", "--vocab_size=260"]
         run(prepare, "--input", tmp_path / "a.jsonl", *flags[1:], "--out_dir", tmp_path / "d")
         flags = [f"--dataset={tmp_path / 'd'}", "--tokenizer=char"]
     run(train, *tiny, *flags, out := f"--out_dir={tmp_path / 'run'}")
@@ -75,20 +75,25 @@ def test_text_is_read_as_the_run_did_unless_told_otherwise(scored, tiny, tmp_pat
     assert scored("the owl", out, "--encoding=utf-8")[0]["tokens scored"] == 7
 
 
-def test_lines_and_markers_are_documents_only_if_they_were_in_training(scored, tiny, tmp_path):
-    (tmp_path / "a.txt").write_text("".join(f"owl {n} <|endoftext|>\n" for n in range(50)))
-    out = f"--out_dir={tmp_path / 'run'}"
-    flags = *tiny, f"--dataset={tmp_path / 'a.txt'}", out
-    run(train, *flags)
+def test_markers_are_text_for_a_model_without_documents(scored, tiny, tmp_path):
+    prepare.prepare({"train": ["owl <|endoftext|>\n" * 20]}, tmp_path / "d")  # as a recipe does
+    run(train, *tiny, f"--dataset={tmp_path / 'd'}", out := f"--out_dir={tmp_path / 'run'}")
     assert scored("owl\n<|endoftext|>\n", out)[0]["tokens scored"] == 17
-    run(train, *flags, "--line_documents")
-    assert scored("owl\n\n<|endoftext|>\n12", out)[0]["tokens scored"] == 7
-    assert scored("owl", out, "--no-line_documents")[0]["tokens scored"] == 3
 
 
-@pytest.mark.parametrize("word", ["owl", "o"])
-def test_a_document_is_scored_from_its_first_token_to_its_end(scored, tiny, tmp_path, word):
-    run(train, *tiny, "--line_documents", f"--out_dir={tmp_path / 'run'}")
+def test_text_is_divided_as_the_run_did_unless_told_otherwise(scored, tiny, tmp_path):
+    (tmp_path / "a.txt").write_text("".join(f"owl\n{n}\n\n" for n in range(90)))
+    out = f"--out_dir={tmp_path / 'run'}"
+    run(train, *tiny, f"--dataset={tmp_path / 'a.txt'}", r"--separator=\n\n", out)
+    for flags, n_tokens in [([], 10), (["--line_documents"], 9), (["--separator="], 12)]:
+        assert scored("owl\n\n\n12\n<|endoftext|>3", out, *flags)[0]["tokens scored"] == n_tokens
+
+
+def test_a_document_is_scored_from_its_first_token_to_its_end(scored, tiny, tmp_path):
+    word = "o"
+    (tmp_path / "a.txt").write_text("".join(f"owl {n}\n" for n in range(90)))
+    flags = f"--dataset={tmp_path / 'a.txt'}", "--line_documents"
+    run(train, *tiny, *flags, f"--out_dir={tmp_path / 'run'}")
     model, tokenizer = load_model(load_checkpoint(tmp_path / "run"))
     ids = torch.tensor([tokenizer.end_of_text, *tokenizer.encode(word), tokenizer.end_of_text])
     nats = nn.functional.cross_entropy(model(ids[None, :-1])[0], ids[1:]).item()

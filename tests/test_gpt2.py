@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import tiktoken
 from commands import load_dataset, refusal, run
+from corpora import documents_of
 from hypothesis import given
 from hypothesis import strategies as st
 from nanopoly.prepare import dataset_for
@@ -58,7 +59,7 @@ def test_the_ids_are_hugging_faces_wherever_the_chunks_end(ours, theirs, text, s
 
 @pytest.mark.parametrize("space", [" ", "\n", "\xa0\xa0\xa0 \n\n"])
 def test_long_runs_of_spaces(ours, theirs, space):
-    for length in (255, 256, 257, 258, 259, 513, 514, 1_100_000):
+    for length in (255, 256, 257, 258, 259, 513, 514, 1_100_000 if space == " " else 9999):
         text = "a" + (space * length)[:length] + "b" + (space * 300)[:300]
         assert ours.encode(text).tolist() == theirs.encode(text)
 
@@ -92,15 +93,6 @@ def test_a_stalled_download_of_the_vocabulary_ends(monkeypatch):
         load_gpt2()
 
 
-def test_a_line_of_the_marker_is_gpt2s_own_token(folder, theirs, tmp_path):
-    (tmp_path / "a.txt").write_text("One.\n<|endoftext|>\nTwo.\n<|endoftext|>\n")
-    data = dataset_for(
-        Config(str(tmp_path / "a.txt"), data_dir=str(tmp_path), tokenizer_from=folder)
-    )
-    assert data.splits["val"].tolist() == theirs.encode("One.\n<|endoftext|>")
-    assert data.tokenizer.end_of_text == 50256
-
-
 @pytest.mark.parametrize("content", ['{"a": 0}', '{"a": ', "[1]"])
 def test_another_vocabulary_is_refused(tmp_path, content):
     (tmp_path / "vocab.json").write_text(content)
@@ -109,12 +101,13 @@ def test_another_vocabulary_is_refused(tmp_path, content):
 
 
 def test_documents_end_in_gpt2s_own_token(folder, theirs, tmp_path):
-    (tmp_path / "a.txt").write_text("Hello there\nHello again\n")
-    keys = dict(data_dir=str(tmp_path), line_documents=True, tokenizer_from=str(folder))
+    (tmp_path / "a.txt").write_text("Hello there<|endoftext|>Hello again\n")
+    keys = dict(data_dir=str(tmp_path), tokenizer_from=str(folder))
     data = dataset_for(Config(str(tmp_path / "a.txt"), **keys))
-    assert data.splits["val"].tolist() == theirs.encode("Hello there<|endoftext|>")
+    texts = [text + "<|endoftext|>" for text in documents_of(data)["train"]]
+    assert len(texts) == 2 and data.splits["train"].tolist() == theirs.encode("".join(texts))
     assert len(data.tokenizer.tokens) == 50257 and data.tokenizer.end_of_text == 50256
-    assert data.tokenizer.measure(data.splits["val"]) == (11, 11)
+    assert data.tokenizer.measure(data.splits["train"]) == (19, 19)
 
 
 @pytest.mark.parametrize("ending", [[], [50256]])

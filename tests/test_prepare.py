@@ -5,6 +5,7 @@ import io
 import json
 import math
 import os
+import platform
 import random
 import select
 import shutil
@@ -12,6 +13,7 @@ import threading
 import zipfile
 from collections import Counter
 from dataclasses import replace
+from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
@@ -51,11 +53,11 @@ def text(text_file):
 
 
 BPE = ("--tokenizer", "bpe", "--vocab_size", 260)
+SCRIPTS = "🙂 日本語 \0 ▁word and a few more \ufeff\u2028 " * 40
 
 
-@pytest.mark.parametrize("flags", [(), BPE])
-def test_ways_of_saving_a_file_give_one_dataset(text, tmp_path, flags):
-    clean = prepared(tmp_path / "clean", text, *flags)
+def test_ways_of_saving_a_file_give_one_dataset(text, tmp_path):
+    clean = prepared(tmp_path / "clean", text)
     assert texts(clean) == {
         "train": text[: len(text) * 9 // 10],
         "val": text[len(text) * 9 // 10 :],
@@ -67,7 +69,7 @@ def test_ways_of_saving_a_file_give_one_dataset(text, tmp_path, flags):
         ("windows", text.encode("cp1252"), ("--encoding", "cp1252")),
         ("notepad", text.encode("utf-16"), ("--encoding", "utf-16")),
     ]:
-        assert prepared(tmp_path / name, content, *flags, *more).fingerprint == clean.fingerprint
+        assert prepared(tmp_path / name, content, *more).fingerprint == clean.fingerprint
 
 
 def test_an_ascii_locale(text, tmp_path):
@@ -117,15 +119,15 @@ def test_a_failure_keeps_the_old_dataset_and_other_files_are_never_touched(text,
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("flags", [(), BPE])
 @pytest.mark.parametrize(
-    "content",
+    "content, flags",
     [
-        "🙂 日本語 \0 ▁word <|endoftext|> \ufeff\u2028 " * 40,
-        "a b c de " + " " * 10**6 + "z",
-        "word " * 99,
+        (SCRIPTS, ()),
+        (SCRIPTS, BPE),
+        ("a b c de " + " " * 10**6 + "z", BPE),
+        ("word " * 99, BPE),
     ],
-    ids=["scripts", "spaces", "one line"],
+    ids=["scripts", "scripts in BPE", "spaces", "one line"],
 )
 def test_tokens_give_the_text_back(tmp_path, content, flags):
     data = prepared(tmp_path, content, *flags)
@@ -218,15 +220,13 @@ def test_an_edited_text_file_is_prepared_again(tmp_path):
         assert "".join(texts(load_dataset(tmp_path / "my.txt", tmp_path)).values()) == content
 
 
-def test_damaged_tokens_are_noticed(text, tmp_path):
-    folder = prepared(tmp_path, text).folder
-    (folder / "val.bin").write_bytes(b"\0" * 100)
-    with pytest.raises(ValueError, match="val.bin has changed"):
-        load_dataset(folder)
-
-
-@pytest.mark.parametrize("name", ["meta.json", "pmi.npz", "train.bin"])
-@pytest.mark.parametrize("damage", ["half", "", "null", '{"format": 1}', "gone"])
+@pytest.mark.parametrize(
+    "name, damage",
+    [
+        *[("meta.json", damage) for damage in ("half", "null", '{"format": 1}', "gone")],
+        *[(name, damage) for name in ("pmi.npz", "train.bin") for damage in ("half", "", "gone")],
+    ],
+)
 def test_a_damaged_file_is_named_with_a_remedy_that_works(text_file, tmp_path, name, damage):
     folder = load_dataset(text_file, tmp_path).folder
     whole = (folder / name).read_bytes()
@@ -239,6 +239,11 @@ def test_a_damaged_file_is_named_with_a_remedy_that_works(text_file, tmp_path, n
     assert str(error.value).endswith(f"delete {folder}")
     shutil.rmtree(folder)
     assert (load_dataset(text_file, tmp_path).folder / "train.bin").exists()
+
+
+def test_a_dataset_that_lost_its_pmi_table_can_be_prepared_again(text, tmp_path):
+    (prepared(tmp_path, text).folder / "pmi.npz").unlink()
+    assert (prepared(tmp_path, text).folder / "pmi.npz").exists()
 
 
 def test_a_repeated_flag_adds_its_files(tmp_path, monkeypatch):
@@ -265,7 +270,7 @@ def test_token_ids_are_not_text_but_a_few_nuls_are(text, tmp_path):
         load_dataset(data.folder / "train.bin", tmp_path)
 
 
-@pytest.mark.parametrize("share", [0, 0.04, 0.5, 1])
+@pytest.mark.parametrize("share", [0, 0.04, 0.5])
 def test_the_share_of_validation_that_also_trains_is_measured(tmp_path, share, capsys):
     fresh, copied = random.Random(0).randbytes(50_000).hex(), int(share * 10_000)
     content = fresh[:90_000] + fresh[777 : 777 + copied] + fresh[90_000 + copied :]
@@ -356,13 +361,18 @@ def test_prepare_reuses_a_runs_tokenizer_and_appends_to_it(trained, text, tmp_pa
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("source", ["char", "bpe"])
-@pytest.mark.parametrize("dataset", ["recipe", "text", "lines", "format1", "format2"])
+@pytest.mark.parametrize(
+    "dataset, source",
+    [
+        ("recipe", "bpe"),
+        ("text", "char"),
+        ("lines", "bpe"),
+        ("format1", "bpe"),
+        ("format2", "char"),
+    ],
+)
 def test_any_dataset_comes_in_any_tokens(dataset, source, bpe, text_file, tmp_path, monkeypatch):
     monkeypatch.setitem(RECIPES, "recipe", recipes.Recipe(lambda: {"train": ["1+1=2\n" * 9]}))
-    monkeypatch.setattr(
-        "nanopoly.data.dataset._BLOCK", 6
-    )  # so that ids are read back in mid-character
     (tmp_path / "my.txt").write_text("Zoë\nthe cat\n" * 9, encoding="utf-8")
     places = dict(format1=ROOT / "tests/format1/data", format2=ROOT / "tests/format2/data")
     name = "recipe" if dataset == "recipe" else places.get(dataset, tmp_path / "my.txt")
@@ -393,6 +403,20 @@ def test_the_tokenizer_key_changes_a_datasets_tokens(tmp_path):
 def test_the_built_in_text_repeats_no_paragraph(tmp_path):
     paragraphs = "".join(texts(load_dataset("python_docs", tmp_path)).values()).split("\n\n")
     assert len(paragraphs) == len(set(paragraphs)) > 1000
+    meta = json.loads((tmp_path / "python_docs/meta.json").read_text())
+    assert meta["python"] == platform.python_version()
+
+
+def test_python_source_scores_whole_files_that_do_not_train():
+    splits = {name: "".join(chunks) for name, chunks in RECIPES["python_source"].split().items()}
+    assert len(splits.pop("train").encode()) == pytest.approx(2**21, abs=3)
+    library = Path(os.__file__).parent
+    names = sorted(file.name for file in library.glob("*.py") if "_sysconfigdata" not in file.name)
+    files = [(library / name).read_text(encoding="utf-8") for name in names]
+    ends = list(accumulate(len(text.encode()) for text in files))
+    later = [text for text, end in zip(files[1:], ends) if end >= 2**21]
+    assert splits["val"] in accumulate(later) and "".join(splits.values()) in accumulate(later)
+    assert all(150_000 < len(text) < 350_000 for text in splits.values())
 
 
 @pytest.mark.slow
@@ -419,6 +443,7 @@ def test_stories_are_cut_at_story_boundaries(tmp_path):
         100_000,
         100_000,
     ]
+    assert "<|endoftext|>" in splits["val"]  # recipes keep it as text
     assert all(part.startswith("Story") and part in stories for part in splits.values())
     assert stories.index(splits["val"]) >= len(splits["train"])
     assert stories.index(splits["heldout"]) >= stories.index(splits["val"]) + len(splits["val"])

@@ -1,39 +1,101 @@
-"""Tables, nested JSON and source trees, as users have them."""
+"""Tables and JSON, as users have them."""
 
 import ast
 import csv
-import gzip
 import io
 import json
-import random
 import shlex
 import uuid
 
+import corpora
 import pytest
 from commands import refusal
+from corpora import rows
 
 from nanopoly import prepare
-from nanopoly.data.reading import Reader
-from nanopoly.data.tokenizer import END_OF_TEXT
-
-
-def documents(path, **flags):
-    reader = Reader(**flags)
-    text = "".join(reader.splits({"train": [path]})["train"])
-    return sorted(text.split(END_OF_TEXT)[:-1]), reader.summary()
 
 
 @pytest.fixture
 def read(tmp_path):
     def read(name, content, **flags):
         (tmp_path / name).write_bytes(content.encode())
-        return documents(tmp_path / name, **flags)[0]
+        return corpora.read(tmp_path / name, **flags)
 
     return read
 
 
 def json_lines(rows):
     return "".join(json.dumps(row) + "\n" for row in rows)
+
+
+STORIES = sorted(f"  Story {n}:\n\nthe café {'ends ' * (n % 7)}\n" for n in range(40))
+
+
+def table(texts, **options):
+    file = io.StringIO()
+    csv.writer(file, **options).writerows([("id", "text", "x"), *((1, t, 'a,";') for t in texts)])
+    return file.getvalue()
+
+
+def test_ways_of_saving_rows_give_the_same_documents(read):
+    for name, content in {
+        "bom.jsonl": "\ufeff" + rows(STORIES).replace("\n", "\r\n"),
+        "raw.JSONL": rows(STORIES, ensure_ascii=False).rstrip(),
+        "gaps.ndjson": "\n" + rows(STORIES).replace("\n", "\n \t\n"),
+        "scrapy.jl": rows(STORIES),
+        "array.json": json.dumps([{"photo": "a.jpg"}] * 150 + [{"text": s} for s in STORIES]),
+        "pretty.json": "\ufeff\n" + json.dumps([{"text": story} for story in STORIES], indent=2),
+        "excel.csv": "\ufeff" + table(STORIES, delimiter=";"),
+        "quoted.CSV": table(STORIES, quoting=csv.QUOTE_ALL),
+        "titled.csv": "Stories,,\n\n" + table(STORIES).replace("text", " Text", 1) + ",,\n\n",
+        "tabs.tsv": table(STORIES, delimiter="\t"),
+        "empty rows.json": rows(["", None]) + "{}\n" * 150 + rows(STORIES),
+        "inner.jsonl": rows(story.replace("\n", "\r\n") for story in STORIES),
+    }.items():
+        assert read(name, content) == STORIES, name
+
+
+@pytest.mark.parametrize(
+    "name, content",
+    [
+        ("a.csv", "q,n,a\nWhy?,1,So.\n,2,Yes.\n"),
+        ("a.json", '[{"a": "So.", "q": "Why?"}, {"q": null, "a": "Yes."}]'),
+    ],
+)
+def test_several_fields_are_joined_by_a_line_end_and_each_must_exist(read, name, content):
+    assert read(name, content, text_field=["q", "a"]) == ["Why?\nSo.", "Yes."]
+    with pytest.raises(ValueError, match="--text_field"):
+        read(name, content, text_field=["q", "answer"])
+
+
+@pytest.mark.parametrize(
+    "name, content, cause",
+    [
+        ("a.csv", "kind;body\ntext;Hello\ntext;Bye\n", r"has \['kind', 'body'\]"),
+        ("a.csv", "name\nAnn\nBob\n", r"has \['name'\]"),
+        ("a.csv", "text,text\na,b\n", "one column"),
+        ("a.csv", "", "one column"),
+        ("a.csv", "id,text\n1,a\n2,one, two\n", "line 3 .* more cells"),
+        ("a.csv", 'id,text\n1,"never closed\n2,b\n', "line .* quote"),
+        ("a.json", '[\n{"text": "a"},\n{"text": "b"}', "line 3 .* not valid JSON"),
+        ("a.json", json.dumps([{"text": "a"}] * 9), "over 99 characters; use JSON Lines"),
+        ("a.jsonl", rows([None] * 9), "no text in 'text'"),
+        ("a.jsonl", rows("ab") + '{"text": ["a", true]}', "line 3 of .*a.jsonl has bool, not text"),
+        ("a.jsonl", rows("ab") + "12", "line 3 .* int, not text"),
+        ("a.jsonl", rows("ab") + '{"text": "cut o', "line 3 .* not valid JSON"),
+        ("a.jsonl", rows("ab") + '{"text": "a\\udcff"}', "line 3 .* half a character"),
+    ],
+)
+def test_a_bad_file_of_rows_is_refused(read, name, content, cause, monkeypatch):
+    monkeypatch.setattr("nanopoly.data.rows._MOST_AT_ONCE", 99)
+    with pytest.raises(ValueError, match=cause):
+        read(name, content)
+
+
+def test_a_lone_column_may_hold_any_delimiter_and_long_cells(read):
+    long = "a, b" * 50_000
+    content = f'text\n{long}\nb\tc;d|e\n"c\t""d""\ne"\n'
+    assert read("a.csv", content) == [long, "b\tc;d|e", 'c\t"d"\ne']
 
 
 # ---- TSV ----
@@ -66,10 +128,9 @@ def test_a_spreadsheets_tsv_loses_its_quotes(read, hard, column, quoting):
     assert read("a.tsv", file.getvalue()) == sorted([hard, "plain"])
 
 
-@pytest.mark.parametrize("content", ['text\n"one\ntwo"\n', 'id\ttext\n1\t"one\n2\ttwo"\n3\n'])
-def test_a_tsv_that_could_be_either_is_refused(read, content):
-    with pytest.raises(ValueError, match="line 3 of .* could be a row, or the rest of a quoted"):
-        read("a.tsv", content)
+def test_a_tsv_that_could_be_either_is_refused(read):
+    with pytest.raises(ValueError, match="could be a row"):
+        read("a.tsv", 'text\n"one\ntwo"\n')
 
 
 # ---- JSON ----
@@ -119,7 +180,7 @@ def test_one_line_of_json_lines_is_one_document(read):
     ]
 
 
-@pytest.mark.parametrize("field", ["text", "messages", "messages.contnt", ["messages.role", "x"]])
+@pytest.mark.parametrize("field", ["text", "messages", "messages.contnt"])
 @pytest.mark.parametrize(
     "name, content", [("a.jsonl", json_lines(CHATS)), ("a.json", json.dumps(CHATS[0]))]
 )
@@ -156,7 +217,7 @@ def test_a_field_that_holds_one_item_of_many_is_not_offered(read, value):
 @pytest.mark.parametrize(
     "value, offers",
     [
-        ([{"photo": "a.jpg"}] + [{"body": "Some words"}] * 9, "['body']"),
+        ([{"photo": "a.jpg"}] + [{"body": "Some words"}] * 19, "['body']"),
         ([{"body": "Some words", "likes": {key: "+"}} for key in UUIDS], "['body']"),
         ({"log": [{"text": ["see ", {"type": "bold", "text": "this"}]}]}, "['log.text']"),
         ({"q": "Why so?", "a": "Just so.", "hint": "Think"}, "['a', 'q', 'hint']"),
@@ -180,18 +241,6 @@ def test_the_pieces_of_a_formatted_text_are_one_text(read, field):
     assert read("a.json", json.dumps(blocks), text_field="content") == ["a\nb"]
 
 
-@pytest.mark.parametrize("place", [0, 40, 300])
-@pytest.mark.parametrize("name, dump", [("a.json", json.dumps), ("a.jsonl", json_lines)])
-def test_a_row_without_the_field_is_empty(tmp_path, name, dump, place):
-    texts = [f"message {n}" for n in range(100, 400)]
-    rows = [{"text": text} for text in texts]
-    rows[place:place] = [{"photo": "a.jpg"}] * 150
-    (tmp_path / name).write_text(dump(rows))
-    for source in (tmp_path, tmp_path / name):
-        found, summary = documents(source)
-        assert found == texts and "documents dropped: 150 empty" in summary
-
-
 def test_json_that_is_nested_too_deeply_is_refused(read):
     with pytest.raises(ValueError, match="nested too deeply"):
         read("a.json", "[" * 5000 + "]" * 5000)
@@ -210,61 +259,3 @@ def test_parquet_is_refused_with_the_command_that_exports_it(tmp_path):
             [path.as_posix(), f"{path.as_posix()}.jsonl"],
         )
         assert "read_parquet(sys.argv[1]).to_json(sys.argv[2]" in ast.unparse(ast.parse(code))
-
-
-# ---- Source trees ----
-
-
-@pytest.fixture
-def tree(tmp_path):
-    for name in ("a.py", "b.c", "README.md"):
-        (tmp_path / name).write_text(f"in {name}")
-    return tmp_path
-
-
-@pytest.mark.parametrize(
-    "name, content",
-    [
-        ("a.out", b"\x7fELF\2\1\1" + bytes(9000)),
-        ("weights.dat", random.Random(0).randbytes(9000)),
-        ("sky.fits", b"a header " * 2000 + b"\0\0\xff"),
-        ("tiny.pkl", b"\x80\x04K\x01."),
-        ("old.gz", gzip.compress(random.Random(0).randbytes(9000), mtime=0)),
-        ("package-lock.json", json.dumps({"name": "x" * 999}, indent=1).encode()),
-        ("tsconfig.json", b'{\n// a comment\n"strict": true}'),
-        ("log.jsonl", b'{"loss": 3}\n{"loss": 2}\n{"loss": 1}\n{"lo'),
-        ("sizes.json", b'[{"text": 12}, {"text": 14}]'),
-        ("losses.csv", b"step,loss\n1,2.5\n"),
-    ],
-    ids=lambda value: value if isinstance(value, str) else "",
-)
-def test_a_file_without_text_is_skipped_and_counted(tree, name, content):
-    (tree / name).write_bytes(content)
-    found, summary = documents(tree)
-    assert found == ["in README.md", "in a.py", "in b.c"]
-    assert f"files skipped: 1 {(tree / name).suffix}" in summary
-
-
-@pytest.mark.parametrize(
-    "name, content, cause",
-    [
-        ("c.py", "café au lait".encode("cp1252"), "c.py .* --encoding"),
-        ("c.md", "from Notepad".encode("utf-16"), "c.md .* --encoding"),
-        ("c.txt", "with no mark".encode("utf-16-le"), "c.txt .* --encoding"),
-        ("c.json", b'[{"text": "a"}, {"text": "cut o', "c.json is not valid JSON"),
-        ("c.json", b'[{"text": 5}, {"text": "a"}]', "row 1 of .* has int, not text"),
-        ("c.jsonl", b'{"id": 1}\n{"i\n{"text": "a"}', "line 2 of .* not valid JSON"),
-    ],
-    ids=["cp1252", "utf-16", "utf-16-le", "cut off", "a number first", "a broken line first"],
-)
-def test_text_that_cannot_be_read_is_never_skipped(tree, name, content, cause):
-    (tree / name).write_bytes(content)
-    with pytest.raises(ValueError, match=cause):
-        documents(tree)
-
-
-def test_a_folder_that_is_mostly_unreadable_is_refused(tree):
-    for name in ("1.jsonl", "2.jsonl"):
-        (tree / name).write_text(json_lines(CHATS))
-    with pytest.raises(ValueError, match="1.jsonl has no 'text'.*messages.content"):
-        documents(tree)

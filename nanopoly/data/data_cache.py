@@ -12,14 +12,14 @@ from nanopoly.configurator import Config
 from nanopoly.data.choosing_files import walk
 from nanopoly.data.dataset import Dataset, is_prepared, open_folder, read_tokens, sha256, short_hash
 from nanopoly.data.plain_text import Splits
-from nanopoly.data.reading import Reader, require_rows
+from nanopoly.data.reading import READING_FLAGS, Reader
 from nanopoly.data.recipes import RECIPES, recipe_splits
 from nanopoly.data.tokenizer import END_OF_TEXT, Tokenizer
 from nanopoly.data.vocabularies import choose_tokenizer, load_gpt2
 
 # Raise this when the same files would be read or split differently, so that new runs prepare them
-# again. Runs that resume keep the dataset that they had.
-_RULES = 2
+# again. A run that resumes or fine-tunes on unchanged files keeps the dataset that it had.
+_RULES = 3
 
 
 @dataclass
@@ -41,7 +41,7 @@ class DataCache:
             return data
 
         def decoded() -> Splits:
-            return {name: data.tokenizer.decode_chunks(data.blocks(name)) for name in data.splits}
+            return {name: data.text(name) for name in data.splits}
 
         digest = short_hash(f"{data.fingerprint} {wanted}")
         return self._once(f"{data.folder.resolve().name}-{digest}", decoded, wanted)
@@ -52,6 +52,9 @@ class DataCache:
         name = self.config.dataset
         path = Path(name)
         if name in RECIPES:
+            if path.exists() and path.resolve() != Path(self.config.data_dir, name).resolve():
+                cause = f"{name} is both a recipe and a path here"
+                raise ValueError(f"{cause}; give --dataset=./{name} for yours, or rename it")
             downloads = Path(self.config.data_dir) / "downloads"
             return self._once(name, lambda: recipe_splits(name, downloads), RECIPES[name].tokenizer)
         if is_prepared(path):
@@ -71,20 +74,16 @@ class DataCache:
             if ours and Path(ours).resolve().is_relative_to(path.resolve()):
                 cause = f"our own files would become a part of {config.dataset}"
                 raise ValueError(f"{cause}; give another --{key}")
-        reader = Reader(config.encoding, config.text_field, config.line_documents)
+        reader = Reader(**{flag: getattr(config, flag) for flag in READING_FLAGS})
         name = f"text-{_hash_of_source(path, reader)}"
 
         # A run whose folder bears this hash began on these very files, under whatever rules.
         if earlier and Path(earlier["folder"]).name.startswith(name):
-            recorded = Path(earlier["folder"])
-            moved = Path(config.data_dir) / recorded.name
-            for folder in (moved, recorded):
-                if is_prepared(folder):
-                    return open_folder(folder)
+            kept = still_there(earlier, config.data_dir)
+            if kept:
+                return kept
 
-        if config.text_field != Config.text_field:
-            require_rows([path])
-        data = self._once(f"{name}-v{_RULES}", lambda: reader.splits({"train": [path]}), "char")
+        data = self._once(f"{name}-v{_RULES}", lambda: reader.splits({"train": [path]}, {}), "char")
         for line in reader.summary():
             print(f"  {line}")
         return data
@@ -100,11 +99,25 @@ class DataCache:
         return open_folder(folder)
 
 
+def still_there(earlier: dict[str, str], data_dir: str) -> Dataset | None:
+    """The dataset of a checkpoint, unless it has been deleted or prepared anew."""
+    recorded = Path(earlier["folder"])
+    for folder in filter(is_prepared, [Path(data_dir, recorded.name), recorded]):
+        data = open_folder(folder)
+        if data.fingerprint == earlier["fingerprint"]:
+            return data
+    return None
+
+
 def _hash_of_source(path: Path, reader: Reader) -> str:
     """Of the files and the flags that read them. Checkpoints record it, so it must never change."""
     files = [file for file in walk(path) if file.is_file()]
     hashes = {file.relative_to(path).as_posix(): sha256(file) for file in files}
-    return short_hash(ascii([hashes, path.suffix, reader]))
+    flags = f"encoding={reader.encoding!a}, text_field={reader.text_field!a}, "
+    flags += f"line_documents={reader.line_documents}, markers=True"
+    if reader.separator or reader.all_text:  # the first hashes were made without these two
+        flags += f", separator={reader.separator!a}, all_text={reader.all_text}"
+    return short_hash(f"[{hashes!a}, {path.suffix!a}, Reader({flags})]")
 
 
 # ---- The folders that nanoGPT prepares ----

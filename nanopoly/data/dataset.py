@@ -2,22 +2,20 @@
 
 import hashlib
 import json
+import platform
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 from filelock import FileLock, Timeout
-from tqdm import tqdm
 
-from nanopoly.data import plain_text
 from nanopoly.data.pmi import PMITable, count_pmi
 from nanopoly.data.tokenizer import Tokenizer
-from nanopoly.errors import warn
 
 FORMAT = 2
 _BLOCK = 8 << 20  # bytes
@@ -29,6 +27,7 @@ class Dataset:
     tokenizer: Tokenizer
     splits: dict[str, np.ndarray]  # token ids, mapped from disk
     fingerprint: str  # changes with any token of any split, and with the vocabulary
+    overlap: dict[str, float] = field(default_factory=dict)  # of each scored split with training
 
     def require_block(self, block_size: int) -> None:
         for name, tokens in self.splits.items():
@@ -40,6 +39,11 @@ class Dataset:
     def blocks(self, name: str) -> Iterator[np.ndarray]:
         """A split's ids, a block at a time. Unlike the mapped ids, these do not stay in memory."""
         return read_tokens(self.folder / f"{name}.bin", self.splits[name].dtype)
+
+    def text(self, name: str) -> Iterator[str]:
+        """A split's text, in chunks, with END_OF_TEXT after each document."""
+        parts = (part for ids in self.blocks(name) for part in np.array_split(ids, 16))
+        return self.tokenizer.decode_chunks(parts)  # decoding takes a hundred bytes for each id
 
     def pmi(self) -> PMITable:
         if not (self.folder / "meta.json").exists():  # nanoGPT's folders store no table
@@ -69,6 +73,7 @@ def write_meta(
         "splits": splits,
         "overlap": overlap,
         "reading": reading,
+        "python": platform.python_version(),  # two recipes take their text from Python itself
         "tokenizer": tokenizer.to_dict(),
     }
     (folder / "meta.json").write_text(json.dumps(meta, indent=1))
@@ -101,13 +106,8 @@ def open_folder(folder: Path) -> Dataset:
             if sha256(path) != stored_hash:
                 raise ValueError("its SHA-256 differs")
             splits[name] = np.memmap(path, meta["dtype"], mode="r")
-    for name, share in meta.get("overlap", {}).items():
-        if share > 0.1:
-            cause = f"{share:.0%} of the {name} text is also in training"
-            remedy = "if your files hold the same text twice, as drafts do, keep only one copy"
-            warn(f"{cause}, so its loss is misleadingly low; {remedy}")
     content = json.dumps([meta["splits"], meta["tokenizer"]], sort_keys=True)
-    return Dataset(folder, tokenizer, splits, short_hash(content))
+    return Dataset(folder, tokenizer, splits, short_hash(content), meta.get("overlap", {}))
 
 
 @contextmanager
@@ -187,23 +187,3 @@ def _is_ours(folder: Path) -> bool:
     meta = folder / "meta.json"
     has_our_meta = meta.exists() and b'"splits": {' in meta.read_bytes()
     return has_our_meta or (folder / "pmi.npz").exists()
-
-
-def save_text(chunks: Iterable[str], path: Path) -> int:
-    """Keep a split's text on disk, since it is read several times. Returns its characters."""
-    with _open(path, "w") as file:
-        return sum(map(file.write, chunks))
-
-
-def load_text(path: Path, task: str) -> Iterator[str]:
-    """What save_text wrote, in chunks. A slow task shows its progress."""
-    bar = tqdm(desc=f"{task} {path.name}", total=path.stat().st_size, unit_scale=True, delay=2)
-    with bar, _open(path, "r") as file:
-        for chunk in iter(partial(file.read, plain_text.CHUNK), ""):
-            bar.update(len(chunk.encode(errors="replace")))
-            yield chunk
-
-
-def _open(path: Path, mode: str) -> IO[str]:
-    """The text is clean already, so line ends are left alone. END_OF_TEXT becomes the byte FF."""
-    return open(path, mode, encoding="utf-8", errors="surrogateescape", newline="")

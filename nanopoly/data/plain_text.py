@@ -1,19 +1,26 @@
-"""Turning a file's bytes into text, in chunks, so that no file has to fit in memory."""
+"""A plain file's text, in chunks, so that no file has to fit in memory."""
 
 import io
 import re
 import shlex
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from itertools import chain, zip_longest
 from pathlib import Path
 from typing import TextIO
+
+from nanopoly.data.tokenizer import END_OF_TEXT, MARKER
 
 Splits = dict[str, Iterable[str]]  # "train", and maybe "val" and "heldout": the text, in chunks
 
 CHUNK = 1 << 20  # characters
 _LONGEST_LINE = 1 << 20  # a longer line is spread over several chunks
 
+_ENCODINGS = (
+    "cp1252 (Western European), cp1251 (Cyrillic), gbk or big5 (Chinese), shift_jis (Japanese), "
+    "euc_kr (Korean), utf-16 or utf-16-le"
+)
 _PARQUET = b"PAR1\x15"
 _PARQUET_TO_JSON_LINES = (
     'python -c "import sys, pandas; '
@@ -70,7 +77,7 @@ def open_text(path: Path, encoding: str) -> Iterator[TextIO]:
             yield text
         except UnicodeError as error:
             reason = getattr(error, "reason", error)
-            remedy = "name its encoding with --encoding, such as cp1252, utf-16 or utf-16-le"
+            remedy = f"name its encoding with --encoding, such as {_ENCODINGS}"
             if path.suffix == ".bin":
                 remedy = "if it holds token ids, give its folder as the --dataset"
             name = "UTF-8" if encoding == "utf-8-sig" else encoding
@@ -94,3 +101,77 @@ def refuse_other_formats(path: Path, first_bytes: bytes) -> None:
     for signature, description in _OTHER_FORMATS.items():
         if re.match(signature, first_bytes):
             raise NoText(f"{path} is not plain text: it is {description}")
+
+
+# ---- Dividing it into documents ----
+
+_ESCAPES = {r"\n": "\n", r"\t": "\t", "\\\\": "\\"}  # a shell passes these on as they are typed
+_MARGIN = 1000  # characters at the end of a chunk, where a divider may be unfinished
+
+
+def divider_for(separator: str, markers: bool) -> re.Pattern:
+    """What lies between documents. If its group matches, that begins the next document."""
+    separator = re.sub(r"\\[nt\\]", lambda escape: _ESCAPES[escape[0]], separator)
+    line_ends, opening = re.split("(?!\n)", separator, maxsplit=1)
+    choices = []
+    if markers:
+        choices.append(re.escape(MARKER) + r"(?: *$\n?)?")
+    if opening.strip() and not opening.endswith("\n"):  # as FASTA's > opens the line of a name
+        choices.append(rf"{line_ends}^({re.escape(opening)})(?= *\S)")
+    if separator:
+        choices.append(re.escape(separator) + r"\n*")
+    return re.compile("|".join(choices) or "(?!)", re.MULTILINE)
+
+
+def divided(chunks: Iterable[str], divider: re.Pattern) -> Iterator[str]:
+    """The text in pieces, of which END_OF_TEXT is one wherever the divider stood."""
+    rest = "\n"  # its first character is done with, but shows whether the second begins a line
+    for chunk in chain(filter(None, chunks), [""]):
+        text = rest + chunk
+        start = 1
+        stop = max(len(text) - _MARGIN, start) if chunk else len(text)
+        for match in divider.finditer(text, start):
+            if match.end() > stop:
+                stop = min(stop, match.start())
+                break
+            yield from filter(None, [text[start : match.start()], END_OF_TEXT, *match.groups()])
+            start = match.end()
+        if start < stop:
+            yield text[start:stop]
+        rest = text[stop - 1 :]
+
+
+# ---- Project Gutenberg ----
+
+_GUTENBERG_LINE = re.compile(  # the last two are the forms in its older books
+    r"(?im)^( *(?:\*\*\* ?(?:START|END) OF .*PROJECT GUTENBERG"
+    r"|\*END[* ]THE SMALL PRINT|End of (?:the |this )?Project Gutenberg).*\n?)"
+)
+_LONGEST_LICENCE = 50_000  # characters; a longer text outside a book must include the user's own
+
+
+def without_licence(chunks: Iterable[str], drop: Callable[[str], None]) -> Iterator[str]:
+    """The text, but for the header and the licence of a book, which are handed to `drop`."""
+    held = ""  # text that may yet prove to be a header or a licence
+    is_kept = False  # whether the text since the last of Gutenberg's lines is neither
+    is_after_end = False
+    for chunk in chunks:
+        may_match = "***" in chunk or "*END" in chunk or "End of" in chunk  # `in` is far faster
+        parts = _GUTENBERG_LINE.split(chunk) if may_match else [chunk]
+        for text, line in zip_longest(parts[::2], parts[1::2], fillvalue=""):
+            is_end = line.lstrip(" *").upper().startswith("END OF")
+            held += text
+            if is_end or len(held) > _LONGEST_LICENCE:
+                is_kept = True
+            if is_kept:
+                yield held
+                held = ""
+            if line:
+                drop(held + line)
+                held = ""
+                is_kept = not is_end
+                is_after_end = is_end
+    if not is_after_end:
+        yield held
+    elif held:
+        drop(held)

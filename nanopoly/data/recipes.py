@@ -4,10 +4,12 @@ import hashlib
 import http.client
 import io
 import random
+import sysconfig
 import urllib.request
 import zipfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -101,20 +103,30 @@ def _python_docs() -> Splits:
     return {"train": ["\n\n".join(paragraphs.values()) + "\n"]}
 
 
+def _python_source() -> Splits:
+    """The first 2 MiB of the standard library's top-level files, and later files, whole."""
+    files = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"), key=lambda file: file.name)
+    # The settings that Python was built with differ between machines.
+    texts = ("".join(read_text([file])) for file in files if "_sysconfigdata" not in file.name)
+    splits: Splits = {"train": list(byte_prefix(texts, 2**21))}
+    for name in ("val", "heldout"):
+        text = ""
+        while len(text) < 180_000:  # with the rest of the last file, that makes about 200 kB
+            text += next(texts)
+        splits[name] = [text]
+    return splits
+
+
 def _shakespeare(path: Path) -> Splits:
     return {"train": read_text([path])}
 
 
-def _stories(path: Path) -> Splits:
-    return _cut_stories(path, train=1_000_000, val=200_000, heldout=200_000)
+def _stories(n_training_bytes: int, path: Path) -> Splits:
+    return _cut_stories(path, train=n_training_bytes, val=200_000, heldout=200_000)
 
 
 def _stories_2mb(path: Path) -> Splits:
     return {"train": byte_prefix(read_text([path]), 2**21)}
-
-
-def _stories_for_bpe(path: Path) -> Splits:
-    return _cut_stories(path, train=1_600_000, val=200_000, heldout=200_000)
 
 
 def _stories_50mb(train_path: Path, valid_path: Path) -> Splits:
@@ -195,10 +207,11 @@ class Recipe:
 
 RECIPES = {
     "python_docs": Recipe(_python_docs),
+    "python_source": Recipe(_python_source),
     "shakespeare": Recipe(_shakespeare, (_SHAKESPEARE,)),
-    "tinystories": Recipe(_stories, (_STORIES_TRAIN,)),
+    "tinystories": Recipe(partial(_stories, 1_000_000), (_STORIES_TRAIN,)),
     "tinystories_2mb": Recipe(_stories_2mb, (_STORIES_TRAIN,)),
-    "tinystories_bpe": Recipe(_stories_for_bpe, (_STORIES_TRAIN,), "bpe"),
+    "tinystories_bpe": Recipe(partial(_stories, 1_600_000), (_STORIES_TRAIN,), "bpe"),
     "tinystories_bpe_50mb": Recipe(_stories_50mb, (_STORIES_TRAIN_50MB, _STORIES_VALID), "bpe"),
     "wikitext2": Recipe(_wikitext, (_WIKITEXT,), "bpe"),
     "wikitext2_1mb": Recipe(_wikitext_1mb, (_WIKITEXT,), "bpe"),

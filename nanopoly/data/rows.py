@@ -9,33 +9,42 @@ from functools import partial
 from itertools import chain, groupby, islice
 from operator import itemgetter
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
-from nanopoly.data.plain_text import NoText, open_text
+from nanopoly.configurator import TABLES
+from nanopoly.data.plain_text import NoText, open_text, read_text
+
+
+def read_rows(path: Path, encoding: str, fields: list[str], seen: set[str]) -> Iterator[str]:
+    """For each row, its `fields`, joined by newlines. Those that JSON has are added to `seen`."""
+    if path.suffix.lower() in TABLES:
+        return _read_table(path, encoding, fields)
+    return _read_json(path, encoding, fields, seen)
+
 
 # ---- CSV and TSV ----
 
 _LONGEST_CELL = 100_000_000  # characters
+_NO_DELIMITER = "\uffff"  # no text holds it, so the cells of a lone column may hold anything
 _MOST_TITLE_LINES = 10  # a title and blank lines may stand above the header
 
 # A program that quotes a cell encloses all of it, and doubles the quotes inside.
 _INSIDE_QUOTES = r'(?:[^"]++|"")*+'
 _CELL = rf'(?:"{_INSIDE_QUOTES}"|[^"\t]*+)'
 _WELL_QUOTED_LINE = re.compile(rf"(?:{_CELL}\t)*+{_CELL}\n?")
-_ENDS_INSIDE_QUOTES = re.compile(rf'(?:{_CELL}\t)*+"{_INSIDE_QUOTES}')
+_OPEN_CELL = re.compile(f'"{_INSIDE_QUOTES}')
 
 
-def read_table(path: Path, encoding: str, fields: list[str]) -> Iterator[str]:
-    """For each row, the cells of the columns in `fields`, joined by newlines."""
+def _read_table(path: Path, encoding: str, fields: list[str]) -> Iterator[str]:
     csv.field_size_limit(_LONGEST_CELL)
     with open_text(path, encoding) as file:
         top = [file.readline() for _ in range(_MOST_TITLE_LINES)]
         n_titles = next((n for n, line in enumerate(top) if _is_header(line, fields[0])), 0)
         header = top[n_titles]
-        names = _column_names(header)
         delimiter = _delimiter(header)
-        is_tsv = delimiter == "\t" and (len(names) > 1 or path.suffix.lower() == ".tsv")
-        is_quoted = not is_tsv or _tsv_is_quoted(path, encoding, n_titles)
+        if delimiter not in header and path.suffix.lower() != ".tsv":
+            delimiter = _NO_DELIMITER
+        is_quoted = delimiter != "\t" or _tsv_is_quoted(path, encoding, n_titles)
         rows = csv.reader(
             chain(top[n_titles:], file),
             delimiter=delimiter,
@@ -57,7 +66,7 @@ def read_table(path: Path, encoding: str, fields: list[str]) -> Iterator[str]:
         except csv.Error as error:
             raise ValueError(
                 f"cannot read line {n_titles + rows.line_num} of {path} ({error}); a cell that "
-                f"holds {delimiter!r} or a quote must be in quotes, with its own quotes doubled"
+                "holds the delimiter or a quote must be in quotes, with its own quotes doubled"
             ) from error
 
 
@@ -84,152 +93,110 @@ def _tsv_is_quoted(path: Path, encoding: str, n_titles: int) -> bool:
     put it within a row.
     """
     with open_text(path, encoding) as file:
-        lines = islice(file, n_titles, None)
+        lines = filter(str.strip, islice(file, n_titles, None))
         header = next(lines, "")
-        if '"' in header:
-            return True
         n_tabs = header.count("\t")
-        all_are_rows = True
         all_are_well_quoted = True
-        is_inside_quotes = False  # at the end of the last line, if quotes do enclose cells
-        was_row = True
-        doubtful_line = None  # it may be a row, or the rest of a cell that began above
-        for number, line in enumerate(lines, start=n_titles + 2):
-            if not line.strip():
-                continue
+        for line in lines:
             is_row = line.rstrip().count("\t") <= n_tabs <= line.count("\t")
-            all_are_rows = all_are_rows and is_row
-            if is_inside_quotes and was_row and is_row:
-                doubtful_line = doubtful_line or number
-            was_row = is_row
-            if '"' in line:
-                if not _WELL_QUOTED_LINE.fullmatch(line):
-                    all_are_well_quoted = False
-                with_opening = '"' + line if is_inside_quotes else line
-                is_inside_quotes = bool(_ENDS_INSIDE_QUOTES.fullmatch(with_opening))
-    # With only one column, every line looks like a row, so that settles nothing.
-    if doubtful_line and (n_tabs == 0 or not all_are_rows):
-        raise ValueError(
-            f"line {doubtful_line} of {path} could be a row, or the rest of a quoted cell; "
-            "export the table as CSV or JSON Lines"
-        )
-    return all_are_well_quoted or not all_are_rows
+            if not is_row or '"' in header:
+                return True
+            if n_tabs == 0 and _OPEN_CELL.fullmatch(line):  # with one column, any line is a row
+                cause = f"a line of {path} could be a row, or the start of a quoted cell"
+                raise ValueError(f"{cause}; export the table as CSV or JSON Lines")
+            if not _WELL_QUOTED_LINE.fullmatch(line):
+                all_are_well_quoted = False
+    return all_are_well_quoted
 
 
 # ---- JSON and JSON Lines ----
 
+# A field is a path of keys with dots between them. It passes through lists, so that in
+# {"messages": [{"content": "Hi"}, {"content": "Bye"}]} the field messages.content finds both.
+
 _MOST_AT_ONCE = 100_000_000  # characters of one JSON value, which cannot be read in parts
 _HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
 _MOST_EXAMPLES = 100  # the rows, and the items of a list, from which advice is drawn
-_NUMBER_OR_UUID = re.compile(r"\d+|[0-9a-fA-F-]{32,}")
+_ID = re.compile(r"\.(\d+|[0-9a-fA-F-]{32,})(\.|$)")  # a key that is a number or a UUID
 _parse = json.JSONDecoder(strict=False).decode  # it lets a string hold a raw tab or line end
 
-_Object = dict[str, Any]
-_Rows = Iterator[tuple[str, list[Any]]]  # where each row is, and the values in its fields
+
+def _read_json(path: Path, encoding: str, fields: list[str], seen: set[str]) -> Iterator[str]:
+    has_text = False
+    try:
+        for where, row, paths in _rows(path, encoding, fields):
+            values = _values(row, paths)
+            for value in values:
+                if not isinstance(value, str | None):
+                    cause = f"{where} of {path} has {type(value).__name__}, not text"
+                    raise _refusal(f"{cause}; a row needs a string there", path, encoding, fields)
+            text = "\n".join(value for value in values if value)
+            half = _HALF_A_CHARACTER.search(text)
+            if half:
+                raise ValueError(f"{where} of {path} has half a character, {half[0]!a}; remove it")
+            for field, rest in zip(fields, paths):
+                if field not in seen and _values(row, [rest]):
+                    seen.add(field)
+            has_text = has_text or bool(text)
+            yield text.replace("\r\n", "\n").replace("\r", "\n")
+    except RecursionError:
+        raise ValueError(f"{path} is nested too deeply; flatten its rows") from None
+    if not has_text:
+        raise NoText(f"{path} has no text in {fields[0]!r}; {_advice(path, encoding)}")
 
 
-class JsonRows:
-    """Reads the same fields from several files, and remembers those that no row has had."""
-
-    def __init__(self, encoding: str, fields: list[str]) -> None:
-        self.encoding = encoding
-        self.fields = fields
-        self.unseen_fields = fields
-        self._examples: list[_Object] = []  # the first objects, for as long as a field is unseen
-        self._file_has_a_field = False  # these two are about the file that is being read
-        self._file_examples: list[_Object] = []
-
-    def read(self, path: Path) -> Iterator[str]:
-        """For each row, the texts in its fields, joined by newlines."""
-        self._file_has_a_field = False
-        self._file_examples = []
-        with open_text(path, self.encoding) as file:
-            try:
-                yield from _texts(self._rows(file, path))
-            except RecursionError:
-                raise ValueError(f"{path} is nested too deeply; flatten its rows") from None
-        if self._file_examples and not self._file_has_a_field:
-            cause = f"{path} has no {self.fields[0]!r} in any row"
-            raise NoText(f"{cause}; {_advice(self._file_examples)}")
-
-    def require_every_field(self) -> None:
-        """A row may lack a field, but a field that every row lacks is a mistake."""
-        if self._examples and self.unseen_fields:
-            cause = f"no row has text in {self.unseen_fields[0]!r}"
-            raise ValueError(f"{cause}; {_advice(self._examples)}")
-
-    def _rows(self, file: TextIO, path: Path) -> _Rows:
-        values = _top_values(file, path, self.fields)
-        first_two = list(islice(values, 2))
-        if len(first_two) != 1:  # JSON Lines
-            for line, row in chain(first_two, values):
-                yield f"line {line} of {path}", self._values(row)
-            return
-        line, value = first_two[0]
-        if isinstance(value, list):
-            for number, row in enumerate(value, start=1):
-                yield f"row {number} of {path}", self._values(row)
-        elif isinstance(value, dict) and path.suffix.lower() == ".json":
-            self._note_fields(value)
-            rows, fields = _unwrap(value, self.fields)
-            for number, row in enumerate(rows, start=1):
-                yield f"row {number} of {path}", _reach(row, fields)
-        else:
-            yield f"line {line} of {path}", self._values(value)
-
-    def _values(self, row: Any) -> list[Any]:
-        """A row is an object, or a bare string, or a list of those."""
-        values = []
-        for item in row if isinstance(row, list) else [row]:
-            if isinstance(item, dict):
-                self._note_fields(item)
-                values += _reach(item, self.fields)
-            elif item is not None:
-                self._file_has_a_field = True
-                values.append(item)
-        return values
-
-    def _note_fields(self, row: _Object) -> None:
-        """Keep track of the fields that have been met, and of examples in case some never are."""
-        if not row:
-            return
-        if not self._file_has_a_field:
-            self._file_has_a_field = any(_first_step(row, field)[0] in row for field in self.fields)
-            if len(self._file_examples) < _MOST_EXAMPLES:
-                self._file_examples.append(row)
-        if self.unseen_fields:
-            self.unseen_fields = [field for field in self.unseen_fields if not _reach(row, [field])]
-        if self.unseen_fields and len(self._examples) < _MOST_EXAMPLES:
-            self._examples.append(row)
+def _refusal(message: str, path: Path, encoding: str, fields: list[str]) -> ValueError:
+    """A folder may skip a file that fails, such as settings, but not if it has a field's key."""
+    keys = "|".join(re.escape(field.partition(".")[0]) for field in fields)
+    chunks = read_text([path], encoding)
+    has_key = any(re.search(rf'"({keys})"\s*:\s*["\[{{]', chunk) for chunk in chunks)
+    return ValueError(message) if has_key else NoText(message)
 
 
-def _top_values(file: TextIO, path: Path, fields: list[str]) -> Iterator[tuple[int, Any]]:
+def _rows(path: Path, encoding: str, fields: list[str]) -> Iterator[tuple[str, Any, list[str]]]:
+    """Where each row is, the row, and the fields that lead on from it."""
+    values = _top_values(path, encoding, fields)
+    first_two = list(islice(values, 2))
+    whole = first_two[0][1] if len(first_two) == 1 else None
+    if isinstance(whole, list) or (isinstance(whole, dict) and path.suffix.lower() == ".json"):
+        rows, rests = _unwrap(whole, fields)
+        for number, row in enumerate(rows, start=1):
+            yield f"row {number}", row, rests
+    else:
+        for number, row in chain(first_two, values):
+            yield f"line {number}", row, fields
+
+
+def _values(row: Any, fields: list[str]) -> list[Any]:
+    """A row is an object, or a bare string, or a list of those."""
+    values = []
+    for item in row if isinstance(row, list) else [row]:
+        values += _reach(item, fields) if isinstance(item, dict) else [item]
+    return values
+
+
+def _top_values(path: Path, encoding: str, fields: list[str]) -> Iterator[tuple[int, Any]]:
     """The value on each line, or else the one value of the whole file, with its line's number."""
-    is_first = True
-    keys = [f'"{field.partition(".")[0]}"' for field in fields]
-    has_key = False
-    lines = iter(partial(file.readline, _MOST_AT_ONCE + 1), "")
-    for number, text in enumerate(lines, start=1):
-        if text.isspace():
-            continue
-        if is_first and not _is_whole_value(text):
-            text += file.read(_MOST_AT_ONCE)
-        is_first = False
-        if len(text) > _MOST_AT_ONCE:
-            cause = f"the value at line {number} of {path} has over {_MOST_AT_ONCE:,} characters"
-            raise ValueError(f"{cause}; use JSON Lines, with a whole object on each line")
-        has_key = has_key or any(key in text for key in keys)
-        try:
-            value = _parse(text)
-        except json.JSONDecodeError as error:
-            bad_line = number + text.rstrip().count("\n", 0, error.pos)
-            cause = f"line {bad_line} of {path} is not valid JSON"
-            message = f"{cause}; give a whole object on each line, or one array of objects"
-            if not has_key and not any(key in line for line in lines for key in keys):
-                raise NoText(message) from error  # such as a settings file with comments
-            raise ValueError(message) from error
-        del text  # it may be large, and is not needed while the rows are read
-        yield number, value
+    remedy = "use JSON Lines, with a whole object on each line"
+    with open_text(path, encoding) as file:
+        is_first = True
+        for number, text in enumerate(iter(partial(file.readline, _MOST_AT_ONCE + 1), ""), start=1):
+            if text.isspace():
+                continue
+            if is_first and not _is_whole_value(text):
+                text += file.read(_MOST_AT_ONCE)
+            is_first = False
+            if len(text) > _MOST_AT_ONCE:
+                cause = f"a value in {path} has over {_MOST_AT_ONCE:,} characters"
+                raise ValueError(f"{cause}; {remedy}")
+            try:
+                value = _parse(text)
+            except json.JSONDecodeError as error:
+                bad_line = number + text.rstrip().count("\n", 0, error.pos)
+                message = f"line {bad_line} of {path} is not valid JSON; {remedy}"
+                raise _refusal(message, path, encoding, fields) from error
+            del text  # it may be large, and is not needed while the rows are read
+            yield number, value
 
 
 def _is_whole_value(line: str) -> bool:
@@ -274,7 +241,7 @@ def _is_formatted_piece(piece: Any) -> bool:
     return isinstance(piece, dict) and "type" in piece and isinstance(piece.get("text"), str)
 
 
-def _first_step(value: _Object, field: str) -> tuple[str, str]:
+def _first_step(value: dict[str, Any], field: str) -> tuple[str, str]:
     """The key that a field takes in this object, and the rest of the field."""
     if not field:  # a field that ends at an object means that object's text
         return "text", ""
@@ -284,12 +251,12 @@ def _first_step(value: _Object, field: str) -> tuple[str, str]:
     return key, rest
 
 
-def _unwrap(whole: _Object, fields: list[str]) -> tuple[list[Any], list[str]]:
-    """The rows of a file that is one object, and the fields that lead on from each row.
+def _unwrap(whole: Any, fields: list[str]) -> tuple[list[Any], list[str]]:
+    """The rows of a file that is one value, and the fields that lead on from each row.
 
     If all the fields lead into one list, as data.text does in {"data": [...]}, that holds the rows.
     """
-    value: Any = whole
+    value = whole
     rests = fields
     while isinstance(value, dict):
         steps = [_first_step(value, rest) for rest in rests]
@@ -303,51 +270,18 @@ def _unwrap(whole: _Object, fields: list[str]) -> tuple[list[Any], list[str]]:
     return [whole], fields
 
 
-def _texts(rows: _Rows) -> Iterator[str]:
-    """Each row's values, as one text."""
-    for where, values in rows:
-        for value in values:
-            if not isinstance(value, str | None):
-                cause = f"{where} has {type(value).__name__}, not text"
-                message = f"{cause}; a row needs a string in its --text_field"
-                later_values = chain.from_iterable(later for _, later in rows)
-                if any(isinstance(later, str) for later in later_values):
-                    raise ValueError(message)  # since a folder must not skip this file
-                raise NoText(message)
-        text = "\n".join(value for value in values if value)
-        half = _HALF_A_CHARACTER.search(text)
-        if half:
-            raise ValueError(f"{where} holds half a character, {half[0]!a}; remove it")
-        yield text.replace("\r\n", "\n").replace("\r", "\n")
-
-
-def _advice(rows: list[_Object]) -> str:
-    """The fields that would find text in these rows, with those that find the most text first."""
+def _advice(path: Path, encoding: str) -> str:
+    """The fields that would find text in this file, with those that find the most text first."""
+    rows = [row for _, row in islice(_top_values(path, encoding, []), _MOST_EXAMPLES)]
     sizes = Counter[str]()
-    counts = Counter[str]()
     for field, text in _strings(rows, ()):
         sizes[field] += len(text)
-        counts[field] += 1
-    total = sizes.total()
-
-    # Some files give each item a key of its own, which then leads to that one item alone.
-    of_one_item = Counter[str]()
-    for field, size in list(sizes.items()):
-        is_one_of_many = counts[field] == 1 and size < total / 10
-        if is_one_of_many or any(map(_NUMBER_OR_UUID.fullmatch, field.split("."))):
-            of_one_item[field] = sizes.pop(field)
-    remedy = 'write each row as {"text": ...}'
-    if of_one_item.total() > total / 2:
-        example = of_one_item.most_common(1)[0][0]
-        cause = f"each text has a key of its own, as in {example!r}"
-        return f"no --text_field will work, since {cause}; {remedy}"
-
-    offers = []
-    for field, _ in sizes.most_common(9):
-        values = _reach(rows, [field])
-        if values and all(isinstance(value, str | None) for value in values):
-            offers.append(field)
-    return f"choose a --text_field from {offers}" if offers else remedy
+    # Some files give each text a key of its own, and such a field would find that one text alone.
+    least = sizes.total() / 20
+    offers = [name for name, size in sizes.most_common() if size > least and not _ID.search(name)]
+    if not offers:
+        return 'no --text_field will work, so write each row as {"text": ...}'
+    return f"choose a --text_field from {offers}"
 
 
 def _strings(value: Any, keys: tuple[str, ...]) -> Iterator[tuple[str, str]]:

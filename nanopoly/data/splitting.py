@@ -1,11 +1,7 @@
 """Choosing the validation split, and the order in which a split that is scored is written.
 
-The rule: about a tenth of the text validates, and it does not also train. A long document gives its
-last tenth. The other documents stay whole, and are drawn at random until they make up a tenth of
-their text. Copies of a document all go the same way.
-
-A document is long if it is the only one, or if it has over a twentieth of the text and over 1,000
-characters. Kept whole, such a document would swamp the validation split, or be missing from it.
+A long document gives its last tenth. Any other stays whole, and validates if its hash is divisible
+by ten. So its split depends on its own text alone, and other documents cannot move it.
 """
 
 import codecs
@@ -16,25 +12,26 @@ import sys
 import tempfile
 from array import array
 from collections.abc import Container, Iterable, Iterator
-from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 
-from nanopoly.configurator import ROW_FILES, Config
+from nanopoly.configurator import Config
 from nanopoly.data import plain_text
-from nanopoly.data.choosing_files import total_size
-from nanopoly.data.plain_text import Splits, open_text
+from nanopoly.data.plain_text import Splits
 from nanopoly.data.tokenizer import END_OF_TEXT
 
+# 10,000 characters and the rest of their line: far more than a small model's context, and far less
+# than a run scores.
+_PASSAGE = re.compile(r"(?s).{1,10000}[^\n]{0,10000}\n?" + f"{END_OF_TEXT}?")
 _Decoder = codecs.getincrementaldecoder("utf-8")
 
 
 class Documents:
-    """Iterating gives their text, in chunks: shuffled, and with END_OF_TEXT after each.
+    """Documents in a temporary file, so that only a few numbers for each are in memory.
 
-    If they are `joined`, they are the files of one long text. Then they keep their order, and
-    nothing comes between them.
+    Iterating gives their text, in chunks: shuffled, and with END_OF_TEXT after each.
+    `joined` ones are the files of one long text, so they keep their order and have no ending.
     """
 
     def __init__(
@@ -42,9 +39,9 @@ class Documents:
     ) -> None:
         self.joined = joined
         self.lengths = array("q")  # in characters
-        self.keys = array("Q")  # copies have one key, whatever white space is around them
+        self.keys = array("Q")  # copies have one key, whatever their white space
         self.bytes_left = max_bytes or sys.maxsize
-        self._offsets = array("q", [0])  # document n is the bytes from offset n to offset n + 1
+        self.offsets = array("q", [0])  # document n is the bytes from offset n to offset n + 1
         self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115 (it goes with this object)
 
     def __len__(self) -> int:
@@ -54,18 +51,17 @@ class Documents:
         for number in self.order():
             yield from self.text(number)
 
-    @property
-    def n_bytes(self) -> int:
-        return self._offsets[-1]
-
     def add(self, chunks: Iterable[str], unwanted_keys: Container[int] = ()) -> str | None:
         """Store as much of one document as there is room for. If it is dropped, return why."""
-        digest = _StrippedHash()
+        digest = hashlib.sha256()
+        is_blank = True
         bytes_left = self.bytes_left
-        end = self._offsets[-1]
+        end = self.offsets[-1]
         length = 0
         for chunk in chunks:
-            digest.update(chunk)  # all of it, so that a document that is cut short is still known
+            # All of it is hashed, so that a document that is cut short is still known.
+            digest.update("".join(chunk.split()).encode(errors="surrogateescape"))
+            is_blank = is_blank and not chunk.strip()
             data = chunk.encode(errors="surrogateescape")
             room = max(bytes_left, 0)
             bytes_left -= len(data)
@@ -75,29 +71,27 @@ class Documents:
             end += self._file.write(data)
             length += len(chunk)
 
-        key = digest.key()
-        is_empty = digest.is_blank and not self.joined
+        key = int.from_bytes(digest.digest()[:8])
+        is_empty = is_blank and not self.joined
         if is_empty or key in unwanted_keys:
-            self._file.seek(self._offsets[-1])
+            self._file.seek(self.offsets[-1])
             return "empty" if is_empty else "already in the validation or heldout split"
         self.bytes_left = bytes_left
         if length:
-            self._offsets.append(end)
+            self.offsets.append(end)
             self.lengths.append(length)
             self.keys.append(key)
         return None
 
-    def shuffled(self, seed: int = 0) -> np.ndarray:
-        """The documents' numbers in a random order. NumPy promises never to change it."""
-        return np.random.RandomState(seed).permutation(len(self))
-
-    def order(self, seed: int = 0) -> np.ndarray:
+    def order(self) -> np.ndarray:
         """Documents are shuffled because a sorted list would teach the model its order."""
-        return np.arange(len(self)) if self.joined else self.shuffled(seed)
+        if self.joined:
+            return np.arange(len(self))
+        return np.random.RandomState(0).permutation(len(self))  # NumPy promises never to change it
 
     def text(self, number: int, start: int = 0, stop: int = sys.maxsize) -> Iterator[str]:
         """The characters of one document from `start` to `stop`, and then its ending."""
-        first, end = self._offsets[number : number + 2]
+        first, end = self.offsets[number : number + 2]
         self._file.seek(first)
         decoder = _Decoder("surrogateescape")
         done = 0  # characters
@@ -109,34 +103,6 @@ class Documents:
                 break
         if not self.joined:
             yield END_OF_TEXT
-
-
-class _StrippedHash:
-    """A hash of text.strip(), for a text that comes in chunks."""
-
-    def __init__(self) -> None:
-        self.is_blank = True
-        self._digest = hashlib.sha256()
-        self._trailing_space = ""  # it counts only if more text follows
-
-    def update(self, chunk: str) -> None:
-        text = chunk.lstrip() if self.is_blank else self._trailing_space + chunk
-        body = text.rstrip()
-        self._trailing_space = text[len(body) :]
-        if body:
-            self.is_blank = False
-            self._digest.update(body.encode(errors="surrogateescape"))
-
-    def key(self) -> int:
-        return int.from_bytes(self._digest.digest()[:8])
-
-
-_LARGE_SHARE = 1 / 20
-_LONGEST_UNCUT = 1000  # characters; the last tenth of a name or a sentence is no sample of anything
-
-# 10,000 characters and the rest of their line: far more than a small model's context, and far less
-# than a run scores.
-_PASSAGE = re.compile(r"(?s).{1,10000}[^\n]{0,10000}\n?" + f"{END_OF_TEXT}?")
 
 
 def hold_out_a_tenth(text: Iterable[str], scratch_folder: Path) -> Splits:
@@ -160,37 +126,15 @@ def _cuts(documents: Documents) -> np.ndarray:
     """For each document, how many of its characters train. The rest of it validates."""
     lengths = np.asarray(documents.lengths)
     last_tenths = lengths * 9 // 10
-    if len(documents) <= 1:
-        return last_tenths
-
-    # Copies form a group, which the first of them stands for.
-    _, firsts, group_of = np.unique(documents.keys, return_index=True, return_inverse=True)
-    sizes = np.bincount(group_of, lengths + 1)  # (groups,) with one token for each ending
-    total = sizes.sum()
-    is_large = lengths[firsts] + 1 > total * _LARGE_SHARE
-    is_cut = is_large & (lengths[firsts] > _LONGEST_UNCUT)
-    if len(firsts) == 1 and not is_cut.any():
-        raise ValueError("all the documents are equal, but validation needs another")
-
-    # A thousand copies of "ok" could fill the validation split, which is a tenth of the total.
-    is_repeated = np.bincount(group_of) > 1
-    would_swamp = is_large | (is_repeated & (sizes > total / 10 * _LARGE_SHARE))
-
-    # The whole groups stand in a random queue, whose front trains. Those that would swamp the
-    # validation split go to the front.
-    shuffled = documents.shuffled()
-    queue = group_of[shuffled[np.isin(shuffled, firsts)]]
-    queue = queue[~is_cut[queue]]
-    priorities = np.where(would_swamp[queue], sizes[queue], 0)
-    queue = queue[np.argsort(-priorities, kind="stable")]
-
-    running_total = np.cumsum(np.insert(sizes[queue], 0, 0))
-    n_training = np.abs(running_total - running_total[-1] * 9 // 10).argmin()
-    if not is_cut.any():
-        n_training = min(n_training, len(queue) - 1)  # something has to validate
-    trains = np.isin(group_of, queue[:n_training])
-    whole_or_nothing = np.where(trains, lengths, 0)
-    return np.where(is_cut[group_of], last_tenths, whole_or_nothing)
+    validates = np.asarray(documents.keys) % 10 == 0
+    whole_or_nothing = np.where(validates, 0, lengths)
+    # If too little validates, as among few documents, shorter ones count as long. Growing the
+    # collection undoes that, which moves text into training but never out of it.
+    for longest_whole, least_validation in [(10_000, 1000), (1000, 1)]:  # characters
+        cuts = np.where(lengths > longest_whole, last_tenths, whole_or_nothing)
+        if cuts.any() and (lengths - cuts).sum() >= least_validation:
+            return cuts
+    return last_tenths
 
 
 def in_fair_order(documents: Documents, cuts: np.ndarray | None = None) -> Iterator[str]:
@@ -200,8 +144,7 @@ def in_fair_order(documents: Documents, cuts: np.ndarray | None = None) -> Itera
     """
     if cuts is None:
         cuts = np.zeros(len(documents), int)
-    # The shuffle that chose these documents would put their copies first, so this is another.
-    order = documents.order(seed=1)
+    order = documents.order()
     is_scored = cuts < documents.lengths
     numbers = order[is_scored[order]]
     pieces = (documents.text(number, start=int(cuts[number])) for number in numbers)
@@ -220,36 +163,8 @@ def _interleave(pieces: Iterable[str]) -> Iterator[str]:
         for passage in _PASSAGE.finditer(piece):
             passages.add([passage[0]])
             places.append((passage.start() / len(piece) + shift) % 1)
-    if passages.n_bytes <= Config.eval_tokens:  # all of it is scored, in any kind of token
+    if passages.offsets[-1] <= Config.eval_tokens:  # all of it is scored, in any kind of token
         yield from passages
         return
     for number in np.argsort(places, kind="stable"):
         yield from passages.text(number)
-
-
-def refuse_sorted_lists(files: list[Path], encoding: str) -> None:
-    """The last tenth of a sorted list is no fair sample, and the rest teaches the alphabet."""
-    files = [file for file in files if file.is_file()]  # a pipe can be read only once
-    largest = max(files, key=lambda file: file.stat().st_size, default=None)
-    if largest is None or not _is_sorted_list(largest, encoding):
-        return
-    lists = [file for file in files if _is_sorted_list(file, encoding)]
-    if total_size(lists) > total_size(files) / 2:
-        raise ValueError(
-            f"{largest} is a sorted list, so as one text it would teach its order; "
-            "add --line_documents, which shuffles the lines"
-        )
-
-
-def _is_sorted_list(file: Path, encoding: str) -> bool:
-    """Whether it begins with many short lines, nearly all in alphabetical order or the reverse."""
-    if file.suffix.lower() in ROW_FILES:
-        return False
-    with open_text(file, encoding) as text:
-        beginning = text.read(100_000)
-    lines = [line.strip().casefold() for line in beginning.splitlines() if line.strip()]
-    if len(set(lines)) < 100:
-        return False
-    mean_length = sum(map(len, lines)) / len(lines)
-    share_rising = np.mean([a < b for a, b in pairwise(lines) if a != b])
-    return mean_length <= 30 and not 0.1 <= share_rising <= 0.9

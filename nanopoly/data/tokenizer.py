@@ -25,7 +25,7 @@ PIECES = r" ?\p{L}[\p{L}\p{M}\u200c\u200d]{0,63}" + _NOT_WORDS  # a word keeps i
 _FORMAT_1_PIECES = r" ?\p{L}{1,64}" + _NOT_WORDS
 _LONGEST_PIECE = 4_000_000  # characters; text with no space for longer than this is cut anyway
 
-_GPT2_MARKER = "<|endoftext|>"  # the last of GPT-2's tokens
+MARKER = "<|endoftext|>"  # how files write the end of a document, and the last of GPT-2's tokens
 
 
 @dataclass
@@ -110,7 +110,7 @@ class Tokenizer:
         if END_OF_TEXT in text:
             raise ValueError("this tokenizer has no end-of-text token")
         if self.kind == "gpt2":
-            return self._encode_around(text, _GPT2_MARKER, len(self.tokens) - 1)
+            return self._encode_around(text, MARKER, len(self.tokens) - 1)
         return self._bpe.encode_ordinary(text)
 
     def _encode_around(self, text: str, marker: str, marker_id: int) -> list[int]:
