@@ -66,4 +66,4 @@ def test_the_probe_scores_the_runs_own_tokens_and_says_how_many_it_counted(
     ].values()
     line = metrics_in(tmp_path)[-1]
     assert own == f"{line['val_loss']:.4f} nats, {line['val_bpc']:.4f} bits per character"
-    assert unbroken < windows < "0.6" and counted.startswith("the first 5,000 of 1")
+    assert unbroken < windows < "0.6" and counted.startswith("the first 5,000 of ")

@@ -60,12 +60,17 @@ def test_max_bytes_cuts_the_document_that_it_ends_in(limit, kept):
 @pytest.fixture(params=[1 << 20, 7], ids=["one chunk", "many chunks"])
 def any_chunks(request, monkeypatch):
     monkeypatch.setattr(plain_text, "CHUNK", request.param)
+
+
+@pytest.fixture
+def any_pieces(any_chunks, monkeypatch):
     monkeypatch.setattr(plain_text, "_MARGIN", 20)
+    monkeypatch.setattr(plain_text, "_LONGEST_LICENCE", 0)  # or a short file would come whole
 
 
 @pytest.mark.parametrize("marker", ["<|endoftext|>", "<|endoftext|> \r\n"])
 @pytest.mark.parametrize("ending", ["", "<|endoftext|>\n\n"])
-def test_the_marker_divides_wherever_it_stands(any_chunks, marker, ending):
+def test_the_marker_divides_wherever_it_stands(any_pieces, marker, ending):
     for texts in (STORIES, [story.strip() for story in STORIES]):
         content = marker.join(texts) + ending
         write({"a.txt": content, "a.jsonl": rows([content])})
@@ -82,6 +87,7 @@ GAMES = [f'[Event "{n}"]\n[Site "?"]\n\n1. e4 e5 1-0' for n in range(30)]
     [
         (POEMS, "\n\n", r"\n\n"),
         (POEMS, "\r\n\r\n\r\n", "\n\n"),
+        (POEMS, "\n \t\n", r"\n\n"),
         (POEMS, "\n%\n", r"\n%\n"),
         (POEMS, "\n* * *\n", "* * *"),
         (POEMS, "</s>", "</s>"),
@@ -92,7 +98,7 @@ GAMES = [f'[Event "{n}"]\n[Site "?"]\n\n1. e4 e5 1-0' for n in range(30)]
         (GAMES, "\n\n", r"\n\n[Event"),
     ],
 )
-def test_a_separator_gives_whole_records(any_chunks, records, between, separator):
+def test_a_separator_gives_whole_records(any_pieces, records, between, separator):
     write({"a.txt": between.join(records) + "\n"})
     found = read("a.txt", separator=separator)
     assert [text.rstrip("\n") for text in found] == sorted(records)

@@ -93,6 +93,11 @@ def test_doubtful_names_are_refused_with_two_remedies_that_work(names, trains, s
     assert "".join(found["train"] + found.get("val", [])) == trains * 9
 
 
+def test_a_file_that_is_named_for_two_splits_is_asked_about():
+    folder_of(["train.txt", "train_dev.txt", "test.txt"])
+    assert "--all_text" in refusal(prepare, "--input=in", "--out_dir=out")
+
+
 def test_the_command_repeats_how_the_text_is_read():
     files = {"in/a.txt": "é1\n\né2", "in/b.jsonl": rows(["é3"], "body"), "in/dev.txt": "é4"}
     write({name: text.encode("cp1252") for name, text in files.items()})

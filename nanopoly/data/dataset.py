@@ -18,7 +18,7 @@ from nanopoly.data.pmi import PMITable, count_pmi
 from nanopoly.data.tokenizer import Tokenizer
 
 FORMAT = 2
-_BLOCK = 8 << 20  # bytes
+_BLOCK = 4 << 20  # bytes
 
 
 @dataclass
@@ -42,7 +42,7 @@ class Dataset:
 
     def text(self, name: str) -> Iterator[str]:
         """A split's text, in chunks, with END_OF_TEXT after each document."""
-        parts = (part for ids in self.blocks(name) for part in np.array_split(ids, 16))
+        parts = (part for ids in self.blocks(name) for part in np.array_split(ids, 8))
         return self.tokenizer.decode_chunks(parts)  # decoding takes a hundred bytes for each id
 
     def pmi(self) -> PMITable:

@@ -10,7 +10,7 @@ import numpy as np
 
 _N_PLACES = 1000
 _PASSAGE = 64  # bytes; shorter passages recur by chance
-_SHORTEST_LINE = 24  # bytes; shorter lines, such as a speaker's name, recur by chance too
+_SHORTEST_LINE = 30  # bytes; shorter lines, such as a speaker's name, recur by chance too
 _REACH = 4 * _PASSAGE  # of a longer line or document, the passages are found
 _END_OF_TEXT = b"\xff"  # once it is encoded
 

@@ -118,8 +118,9 @@ def divider_for(separator: str, markers: bool) -> re.Pattern:
         choices.append(re.escape(MARKER) + r"(?: *$\n?)?")
     if opening.strip() and not opening.endswith("\n"):  # as FASTA's > opens the line of a name
         choices.append(rf"{line_ends}^({re.escape(opening)})(?= *\S)")
-    if separator:
-        choices.append(re.escape(separator) + r"\n*")
+    if separator:  # a line of spaces looks blank too
+        parts = map(re.escape, separator.split("\n\n"))
+        choices.append(r"\n[ \t]*\n".join(parts) + r"\n*")
     return re.compile("|".join(choices) or "(?!)", re.MULTILINE)
 
 

@@ -64,10 +64,10 @@ def _read_table(path: Path, encoding: str, fields: list[str]) -> Iterator[str]:
                     cells = [row[column] for column in columns if column < len(row)]
                     yield "\n".join(cell for cell in cells if cell)
         except csv.Error as error:
-            raise ValueError(
-                f"cannot read line {n_titles + rows.line_num} of {path} ({error}); a cell that "
-                "holds the delimiter or a quote must be in quotes, with its own quotes doubled"
-            ) from error
+            reason = str(error).replace(f"'{_NO_DELIMITER}'", "a line end")
+            cause = f"cannot read line {n_titles + rows.line_num} of {path} ({reason})"
+            remedy = "put a cell that holds the delimiter or a quote in quotes, and double its own"
+            raise ValueError(f"{cause}; {remedy}") from error
 
 
 def _is_header(line: str, field: str) -> bool:
