@@ -38,3 +38,4 @@ if not (TOP / "train.py").exists():  # in a checkout, they are one folder up
 
 if TYPE_CHECKING:  # mypy and editors do not follow __path__
     import bench, math_hex, math_shapes, paired, prepare, train  # noqa: E401, F401, I001
+    import model_shapes, model_triplu  # noqa: E401, F401

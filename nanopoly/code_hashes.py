@@ -21,7 +21,7 @@ from nanopoly.errors import is_library, is_ours
 _PACKAGE = Path(__file__).resolve().parent
 # These files of ours cannot change a run's weights unnoticed, so they are left out. The data has
 # a fingerprint of its own, and the settings are hashed as values.
-_DATA = "data/__init__", "data/dataset", "data/tokenizer", "data/texts"
+_DATA = "data/__init__", "data/dataset", "data/tokenizer", "data/plain_text"
 _SETTINGS_AND_MESSAGES = "configurator", "command_line", "errors", "reporting"
 _BOOKKEEPING = "__init__", "files", "code_hashes", "causality"
 _LEFT_OUT = {_PACKAGE / f"{name}.py" for name in (*_DATA, *_SETTINGS_AND_MESSAGES, *_BOOKKEEPING)}

@@ -2,21 +2,23 @@
 
 import hashlib
 import json
+import platform
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from filelock import FileLock, Timeout
 
 from nanopoly.data.pmi import PMITable, count_pmi
 from nanopoly.data.tokenizer import Tokenizer
-from nanopoly.errors import warn
 
 FORMAT = 2
-_BLOCK = 8 << 20  # bytes
+_BLOCK = 4 << 20  # bytes
 
 
 @dataclass
@@ -25,6 +27,7 @@ class Dataset:
     tokenizer: Tokenizer
     splits: dict[str, np.ndarray]  # token ids, mapped from disk
     fingerprint: str  # changes with any token of any split, and with the vocabulary
+    overlap: dict[str, float] = field(default_factory=dict)  # of each scored split with training
 
     def require_block(self, block_size: int) -> None:
         for name, tokens in self.splits.items():
@@ -36,6 +39,11 @@ class Dataset:
     def blocks(self, name: str) -> Iterator[np.ndarray]:
         """A split's ids, a block at a time. Unlike the mapped ids, these do not stay in memory."""
         return read_tokens(self.folder / f"{name}.bin", self.splits[name].dtype)
+
+    def text(self, name: str) -> Iterator[str]:
+        """A split's text, in chunks, with END_OF_TEXT after each document."""
+        parts = (part for ids in self.blocks(name) for part in np.array_split(ids, 8))
+        return self.tokenizer.decode_chunks(parts)  # decoding takes a hundred bytes for each id
 
     def pmi(self) -> PMITable:
         if not (self.folder / "meta.json").exists():  # nanoGPT's folders store no table
@@ -65,6 +73,7 @@ def write_meta(
         "splits": splits,
         "overlap": overlap,
         "reading": reading,
+        "python": platform.python_version(),  # two recipes take their text from Python itself
         "tokenizer": tokenizer.to_dict(),
     }
     (folder / "meta.json").write_text(json.dumps(meta, indent=1))
@@ -97,13 +106,8 @@ def open_folder(folder: Path) -> Dataset:
             if sha256(path) != stored_hash:
                 raise ValueError("its SHA-256 differs")
             splits[name] = np.memmap(path, meta["dtype"], mode="r")
-    for name, share in meta.get("overlap", {}).items():
-        if share > 0.1:
-            cause = f"{share:.0%} of the {name} text is also in training"
-            remedy = "if your files hold the same text twice, as drafts do, keep only one copy"
-            warn(f"{cause}, so its loss is misleadingly low; {remedy}")
     content = json.dumps([meta["splits"], meta["tokenizer"]], sort_keys=True)
-    return Dataset(folder, tokenizer, splits, short_hash(content))
+    return Dataset(folder, tokenizer, splits, short_hash(content), meta.get("overlap", {}))
 
 
 @contextmanager
@@ -139,3 +143,47 @@ def sha256(path: Path) -> str:
 
 def short_hash(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+# ---- Writing one, so that a failure never leaves half of it ----
+
+# meta.json is moved last, because it is what marks a dataset as whole.
+_FILES = ("pmi.npz", "train.bin", "val.bin", "heldout.bin", "meta.json")
+
+
+@contextmanager
+def staging(out_dir: Path) -> Iterator[Path]:
+    """A folder to work in, inside `out_dir`. If all goes well, its files replace the dataset."""
+    old_files = [name for name in _FILES if (out_dir / name).exists()]
+    if old_files and not _is_ours(out_dir):
+        cause = f"{out_dir} holds a {old_files[0]} that is not ours"
+        raise ValueError(f"{cause}; choose another --out_dir")
+    is_new = not out_dir.exists()
+    stage = out_dir / ".preparing"
+    stage.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(stage / "lock", blocking=False).acquire()
+    except Timeout:
+        raise ValueError(f"another prepare.py is writing to {out_dir}") from None
+    try:
+        with lock:
+            for path in set(stage.iterdir()) - {stage / "lock"}:  # what a killed run left
+                path.unlink()
+            yield stage
+            for name in _FILES:
+                if (stage / name).exists():
+                    (stage / name).replace(out_dir / name)
+                else:
+                    (out_dir / name).unlink(missing_ok=True)
+    finally:
+        shutil.rmtree(stage, ignore_errors=True)
+        if is_new and not any(out_dir.iterdir()):
+            out_dir.rmdir()
+    print(f"replaced {out_dir}" if old_files else f"prepared {out_dir}")
+
+
+def _is_ours(folder: Path) -> bool:
+    """Either file will do, so that a dataset that has lost the other can be prepared again."""
+    meta = folder / "meta.json"
+    has_our_meta = meta.exists() and b'"splits": {' in meta.read_bytes()
+    return has_our_meta or (folder / "pmi.npz").exists()

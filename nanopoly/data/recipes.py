@@ -1,16 +1,69 @@
 """The named datasets: where each one's text comes from, and how it is split."""
 
+import hashlib
 import http.client
 import io
 import random
+import sysconfig
+import urllib.request
 import zipfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
 
-from nanopoly.data.downloads import Download
-from nanopoly.data.texts import Splits, byte_prefix, read_text
+from tqdm import tqdm
+
+from nanopoly.data.plain_text import Splits, byte_prefix, read_text
+from nanopoly.files import write_atomically
+
+_BLOCK = 1 << 20  # bytes
+_TIMEOUT = 30  # seconds in which nothing arrives
+
+
+@dataclass(frozen=True)
+class Download:
+    url: str
+    size: int  # of the whole file
+    sha256: str | None = None
+    prefix: int | None = None  # fetch only this many bytes; a pinned URL and `size` vouch for them
+
+    def fetch(self, folder: Path) -> Path:
+        """The file in `folder`, downloaded if need be. It appears there only once it is checked."""
+        name = self.url.rsplit("/", 1)[1]
+        if self.prefix:
+            name = f"first-{self.prefix}-{name}"
+        path = folder / name
+        if not path.exists():
+            folder.mkdir(parents=True, exist_ok=True)
+            data = self._read(self.prefix or self.size)
+            if self.prefix:  # it may end in the middle of a character
+                data = data.decode(errors="ignore").encode()
+            with write_atomically(path) as file:
+                file.write(data)
+        return path
+
+    def _read(self, n_bytes: int) -> bytes:
+        request = urllib.request.Request(self.url, headers={"Range": f"bytes=0-{n_bytes - 1}"})
+        with (
+            urllib.request.urlopen(request, timeout=_TIMEOUT) as reply,
+            tqdm.wrapattr(reply, "read", n_bytes, desc="download", disable=None) as watched,
+        ):
+            # The size of the whole file ends either header: "bytes 0-99/1234", or "1234".
+            header = reply.headers["Content-Range"] or reply.headers["Content-Length"] or ""
+            size = header.rpartition("/")[2]
+            if size and size != str(self.size):
+                raise OSError(f"it has {size} bytes, not {self.size}")
+            # A server may ignore the range and send everything, so we stop reading by ourselves.
+            sizes = [min(_BLOCK, n_bytes - done) for done in range(0, n_bytes, _BLOCK)]
+            data = b"".join(map(watched.read, sizes))
+        if len(data) < n_bytes:
+            raise OSError(f"it was cut off after {len(data)} of {n_bytes} bytes")
+        if self.sha256 and hashlib.sha256(data).hexdigest() != self.sha256:
+            raise OSError("its SHA-256 is wrong")
+        return data
+
 
 _STORIES = (
     "https://huggingface.co/datasets/roneneldan/TinyStories/resolve/"
@@ -50,20 +103,30 @@ def _python_docs() -> Splits:
     return {"train": ["\n\n".join(paragraphs.values()) + "\n"]}
 
 
+def _python_source() -> Splits:
+    """The first 2 MiB of the standard library's top-level files, and later files, whole."""
+    files = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"), key=lambda file: file.name)
+    # The settings that Python was built with differ between machines.
+    texts = ("".join(read_text([file])) for file in files if "_sysconfigdata" not in file.name)
+    splits: Splits = {"train": list(byte_prefix(texts, 2**21))}
+    for name in ("val", "heldout"):
+        text = ""
+        while len(text) < 180_000:  # with the rest of the last file, that makes about 200 kB
+            text += next(texts)
+        splits[name] = [text]
+    return splits
+
+
 def _shakespeare(path: Path) -> Splits:
     return {"train": read_text([path])}
 
 
-def _stories(path: Path) -> Splits:
-    return _cut_stories(path, train=1_000_000, val=200_000, heldout=200_000)
+def _stories(n_training_bytes: int, path: Path) -> Splits:
+    return _cut_stories(path, train=n_training_bytes, val=200_000, heldout=200_000)
 
 
 def _stories_2mb(path: Path) -> Splits:
     return {"train": byte_prefix(read_text([path]), 2**21)}
-
-
-def _stories_for_bpe(path: Path) -> Splits:
-    return _cut_stories(path, train=1_600_000, val=200_000, heldout=200_000)
 
 
 def _stories_50mb(train_path: Path, valid_path: Path) -> Splits:
@@ -144,10 +207,11 @@ class Recipe:
 
 RECIPES = {
     "python_docs": Recipe(_python_docs),
+    "python_source": Recipe(_python_source),
     "shakespeare": Recipe(_shakespeare, (_SHAKESPEARE,)),
-    "tinystories": Recipe(_stories, (_STORIES_TRAIN,)),
+    "tinystories": Recipe(partial(_stories, 1_000_000), (_STORIES_TRAIN,)),
     "tinystories_2mb": Recipe(_stories_2mb, (_STORIES_TRAIN,)),
-    "tinystories_bpe": Recipe(_stories_for_bpe, (_STORIES_TRAIN,), "bpe"),
+    "tinystories_bpe": Recipe(partial(_stories, 1_600_000), (_STORIES_TRAIN,), "bpe"),
     "tinystories_bpe_50mb": Recipe(_stories_50mb, (_STORIES_TRAIN_50MB, _STORIES_VALID), "bpe"),
     "wikitext2": Recipe(_wikitext, (_WIKITEXT,), "bpe"),
     "wikitext2_1mb": Recipe(_wikitext_1mb, (_WIKITEXT,), "bpe"),

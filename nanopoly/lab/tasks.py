@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from nanopoly import math_shapes, model_shapes, model_triplu, paired  # type: ignore[attr-defined]
+from nanopoly import math_shapes, model_shapes, model_triplu, paired
 from nanopoly.lab.probes import polynomial
 
 

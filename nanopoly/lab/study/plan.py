@@ -268,7 +268,7 @@ def folder_name(name: str, ending: str = "") -> str:
 def _describe(config: Config, dataset_for: Callable) -> _Description:
     start = starting_point(config, SCRIPT)
     config = start.config
-    data = dataset_for(config, start.tokenizer)
+    data = dataset_for(config, start.tokenizer, start.earlier_data)
     data.require_block(config.block_size)
     model = build_model(config, len(data.tokenizer.tokens), start.saved, device_at_hand(config))
     check_before_training(model, config.max_iters)
