@@ -34,6 +34,7 @@ MISTAKES = {
         ("alpha * a", "alpha**3 * a"),
         ("a * b * c", "(a + b + c)"),
         (" @ W_out.T", ""),
+        ("return ", "return x + "),
     ],
     "alpha_for": [
         ("s / 2", "s"),
@@ -45,14 +46,19 @@ MISTAKES = {
         ("y1[j] += weight * h[i]", "y1[i] += weight * h[j]"),
         ("y1[j] += weight * h[i] * h[k]", "y1[k] += weight * h[i] * h[j]"),
         ("h[i]", "h[i] * h[j]"),
+        ("+=", "="),
+        ("weight * h", "h"),
+        ("h[i]", "h[j]"),
     ],
     "paired_interval": [
         ("differences.mean()", "-differences.mean()"),
         (" / math.sqrt(len(differences))", ""),
         (".std()", ".std(correction=0)"),
         ("differences.std()", "torch.tensor([ours, theirs]).var(1).sum().sqrt()"),
+        ("t * ", ""),
+        ("differences.mean(), margin", "differences.mean() + torch.stack([-margin, margin])"),
     ],
-    "degree_of": [(".log2()", "")],
+    "degree_of": [(".log2()", ""), ("round(growth.log2().item())", "growth.log()")],
     "tensor_of": [
         (" / 2", ""),
         ("for j in range(width)", "for j in range(i, width)"),
@@ -64,6 +70,8 @@ MISTAKES = {
         (".abs()", ""),
         ("values[n]", "values[n].abs()"),
         ("vectors[:, n]", "vectors[n]"),
+        (".abs()", ".abs().neg()"),
+        ("values[n] * ", ""),
     ],
     "multiplications": [
         ("(i + u, j + v)", "(i, j, u, v)"),
@@ -104,10 +112,10 @@ def test_a_result_that_is_slightly_off_or_no_number_fails(task):
 
 
 def test_a_mistake_with_no_hint_is_shown_its_worst_value(capsys):
-    overwrites = function_from(ANSWERS["sweep_j"].replace("+=", "="))
-    tasks.check("sweep_j", overwrites)
+    subtracts = function_from(ANSWERS["sweep_j"].replace("+=", "-="))
+    tasks.check("sweep_j", subtracts)
     words = capsys.readouterr().out.replace(",", "").split()
-    assert {"result[0]", "37", "18."} <= set(words)
+    assert {"result[0]", "37", "-37."} <= set(words)
 
 
 def test_an_answer_for_the_first_case_alone_fails():

@@ -60,7 +60,9 @@ def _difference(result: Any, expected: Any) -> str:
     wanted = torch.as_tensor(expected, dtype=torch.float64)
     shape = tuple(wanted.shape)
     if found is None or found.shape != shape:
-        given = f"a {type(result).__name__}" if found is None else f"shape {tuple(found.shape)}"
+        parts = result if isinstance(result, tuple | list) else [result]
+        kinds = ", ".join(dict.fromkeys(type(part).__name__ for part in parts))
+        given = f"something of type {kinds}" if found is None else f"shape {tuple(found.shape)}"
         needed = f"numbers of shape {shape}" if shape else "one number"
         return f"the result should be {needed}, but you return {given}."
     worst = torch.unravel_index((found - wanted).abs().argmax(), shape) if shape else ()
@@ -80,6 +82,7 @@ def _triplu() -> Iterator[Case]:
         "α multiplies the product once, and not each factor.": layer(x) * layer.alpha**2,
         "Multiply the three projections. Do not add them.": layer.proj_out(50 * (a + b + c)),
         "These are the hidden units. Project them back with W_out.": layer.alpha * a * b * c,
+        "Do not add x. The block does that, outside the layer.": x + layer(x),
     }
     arguments = x, layer.proj_in.weight, layer.proj_out.weight, layer.alpha
     yield Case("5 tokens of width 8", arguments, layer(x), mistakes)
@@ -104,12 +107,20 @@ def _sweep() -> Iterator[Case]:
         layer.weight.copy_(torch.arange(1, len(layer.cells) + 1))
         h = torch.arange(1.0, side + 1)
         y0, y1, y2 = layer.formula(h).view(3, side)
+        i, j, k = layer.cells.T
+        terms = layer.weight * h[i] * h[k]
+        last_terms = list(dict(zip(j.tolist(), terms)).values())
         mistakes = {
             "That is y0. The lines of y1 are those of equal j.": y0,
             "That is y2. The lines of y1 are those of equal j.": y2,
             "Leave out h[j]. A cell uses only its other two coordinates.": y1 * h,
+            "Add up all the cells of a line. A later cell has replaced an earlier one.": last_terms,
+            "Multiply by the cell's weight too.": torch.zeros(side).index_add(0, j, h[i] * h[k]),
+            "A cell of line j multiplies h[i] and h[k].": torch.zeros(side).index_add(
+                0, j, layer.weight * h[j] * h[k]
+            ),
         }
-        arguments = layer.cells.tolist(), layer.weight, h
+        arguments = layer.cells, layer.weight, h
         yield Case(f"side {side} and h = {h.tolist()}", arguments, y1, mistakes)
 
 
@@ -123,10 +134,12 @@ def _interval() -> Iterator[Case]:
         unpaired = t * math.hypot(statistics.stdev(ours), statistics.stdev(theirs)) / seeds**0.5
         too_narrow = margin * math.sqrt(1 - 1 / seeds)
         mistakes = {
-            "Subtract theirs from ours.": (-mean, margin),
+            "Subtract theirs from ours, and keep the sign.": (-mean, margin),
             "Divide by √n, since a mean varies less than one seed.": (mean, margin * seeds**0.5),
             "Use the standard deviation of a sample, which divides by n − 1.": (mean, too_narrow),
             "Subtract seed by seed first, and take the spread of that.": (mean, unpaired),
+            "Multiply the margin by t.": (mean, margin / t),
+            "Return the mean and the margin, and not the two ends.": (mean - margin, mean + margin),
         }
         yield Case(f"{seeds} seeds", (ours, theirs, t), (mean, margin), mistakes)
 
@@ -142,7 +155,10 @@ def _degree() -> Iterator[Case]:
         "two bilinear layers in a row": (nn.Sequential(bilinear, bilinear), 4),
     }
     for about, (layer, degree) in layers.items():
-        mistakes = {"That is how much the output grows. Which power of 2 is it?": 2**degree}
+        mistakes = {
+            "That is how much the output grows. Which power of 2 is it?": 2**degree,
+            "The input was doubled, so take the logarithm in base 2.": degree * math.log(2),
+        }
         yield Case(about, (layer, torch.randn(5, 24)), degree, mistakes)
 
 
@@ -170,11 +186,15 @@ def _strongest() -> Iterator[Case]:
         values, vectors = polynomial.directions_of(Q, k)
         highest = columns[:, -k:] @ ascending[-k:].diag() @ columns[:, -k:].T
         largest = ascending.abs().topk(k).indices
+        smallest = ascending.abs().argsort()[:k]
+        weakest = columns[:, smallest] @ ascending[smallest].diag() @ columns[:, smallest].T
         from_rows = columns[largest].T @ values.diag() @ columns[largest]
         mistakes = {
             "A negative eigenvalue counts too, so rank them by |λ|.": highest,
             "Rank them by |λ|, but keep each sign.": vectors.T @ values.abs().diag() @ vectors,
             "eigh returns the eigenvectors as columns, and not as rows.": from_rows,
+            "Those are the weakest. argsort puts the smallest first.": weakest,
+            "Multiply each term by its λ.": vectors.T @ vectors,
         }
         yield Case(f"k = {k}", (Q, k), vectors.T @ values.diag() @ vectors, mistakes)
 
@@ -189,7 +209,7 @@ def _cost() -> Iterator[Case]:
         n = len(points)
         cost = math_shapes.product_cost(corners)
         mistakes = {
-            "That is the school method. Count each point of the result once.": n * n,
+            "That counts pairs, and not distinct sums. Mind that + only joins two tuples.": n * n,
             "Different pairs can land on the same point. Count it once.": n * (n + 1) // 2,
             "A point can also be added to itself.": cost - len(corners),
         }
