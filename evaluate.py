@@ -14,7 +14,8 @@ from typing import Any
 import numpy as np
 
 from nanopoly.checkpoint import load_checkpoint, load_model
-from nanopoly.data.reading import READING_FLAGS, Reader, add_reading_flags, require_rows
+from nanopoly.configurator import READING_FLAGS
+from nanopoly.data.reading import Reader, add_reading_flags, require_rows
 from nanopoly.data.tokenizer import END_OF_TEXT, Tokenizer
 from nanopoly.errors import run_command, warn
 from nanopoly.hardware import choose_device

@@ -18,14 +18,14 @@ from typing import IO, Any
 import numpy as np
 from tqdm import tqdm
 
-from nanopoly.configurator import Config
+from nanopoly.configurator import READING_FLAGS, Config
 from nanopoly.data import dataset, plain_text
 from nanopoly.data.data_cache import DataCache, still_there
 from nanopoly.data.dataset import Dataset, id_type, open_folder, read_tokens, sha256, write_meta
 from nanopoly.data.overlap import overlap
 from nanopoly.data.plain_text import Splits
 from nanopoly.data.pmi import count_pmi
-from nanopoly.data.reading import READING_FLAGS, Reader, add_reading_flags
+from nanopoly.data.reading import Reader, add_reading_flags
 from nanopoly.data.recipes import RECIPES, recipe_splits
 from nanopoly.data.splitting import hold_out_a_tenth
 from nanopoly.data.tokenizer import Tokenizer

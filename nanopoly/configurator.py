@@ -24,6 +24,7 @@ from nanopoly.model_files import BUILT_IN, model_file, name_of
 
 TABLES = (".csv", ".tsv")
 ROW_FILES = (".jsonl", ".ndjson", ".jl", ".json", *TABLES)  # the endings of files that hold rows
+READING_FLAGS = "encoding", "text_field", "line_documents", "separator", "all_text"
 
 
 @dataclass
@@ -365,7 +366,7 @@ def _warn_of_idle_keys(config: Config) -> None:
         ("beta1", config.schedule == "one_cycle", schedule),
         ("decay_all", not config.weight_decay, "weight_decay=0"),
         ("wandb_project wandb_run_name", not config.wandb_log, "wandb_log=False"),
-        ("encoding text_field line_documents separator all_text", not is_text, dataset),
+        (" ".join(READING_FLAGS), not is_text, dataset),
         ("line_documents separator", has_rows, dataset),
         ("tokenizer", fine_tuning, "a run as init_from"),
         ("tokenizer_from", fine_tuning and not is_tokens, "a run as init_from"),

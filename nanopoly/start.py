@@ -7,7 +7,7 @@ from typing import Any
 
 from nanopoly import TOP, code_hashes, hardware, model_files
 from nanopoly.checkpoint import config_of, load_checkpoint, with_named_files
-from nanopoly.configurator import Config
+from nanopoly.configurator import READING_FLAGS, Config
 from nanopoly.data.dataset import Dataset, short_hash
 from nanopoly.data.tokenizer import Tokenizer
 from nanopoly.errors import warn
@@ -16,8 +16,7 @@ from nanopoly.model_files import model_name
 
 # These keys change no outcome, or change it only through the data or weights, which are hashed.
 _NOT_IN_IDENTITY = {
-    *("dataset", "encoding", "text_field", "line_documents", "separator", "all_text"),
-    *("tokenizer", "tokenizer_from"),
+    *("dataset", *READING_FLAGS, "tokenizer", "tokenizer_from"),
     *("data_dir", "out_dir", "init_from", "ffn_file"),
     *("plot", "log_interval", "wandb_log", "wandb_project", "wandb_run_name"),
 }
@@ -59,6 +58,8 @@ def starting_point(config: Config, script: str | Path) -> Start:
         _load_to_resume(start)
     elif config.init_from != "scratch":
         _load_to_fine_tune(start)
+    if start.saved:
+        start.config = _read_as_before(start.config, start.saved["config"])
     if start.origin:  # also when a fine-tuning run is resumed
         _take_shape_from_checkpoint(start)
     return start
@@ -91,6 +92,14 @@ def _load_to_fine_tune(start: Start) -> None:
     start.origin = short_hash(str(sums))
     start.earlier_data = saved["data"]
     start.saved = saved
+
+
+def _read_as_before(config: Config, earlier: dict[str, Any]) -> Config:
+    """Files that are divided in another way get another split, and trained text would validate."""
+    has_own_flags = any(getattr(config, flag) != getattr(Config, flag) for flag in READING_FLAGS)
+    if has_own_flags or Path(config.dataset).resolve() != Path(earlier["dataset"]).resolve():
+        return config
+    return replace(config, **{flag: earlier[flag] for flag in READING_FLAGS if flag in earlier})
 
 
 def _take_shape_from_checkpoint(start: Start) -> None:

@@ -63,6 +63,8 @@ def test_without_a_validation_file_a_tenth_of_training_validates(capsys):
     "names, trains, scored",
     [
         ("trainset.txt|testset.txt", "trainset.txt", "heldout testset.txt"),
+        ("StoriesTrain.txt|StoriesValid.txt", "StoriesTrain.txt", "val StoriesValid.txt"),
+        ("data.trn|data.tst", "data.trn", "heldout data.tst"),
         ("corpus.txt|holdout.txt", "corpus.txt", "heldout holdout.txt"),
         ("corpus.txt|wiki.test.raw", "corpus.txt", "heldout wiki.test.raw"),
         ("corpus.txt|test/1.txt", "corpus.txt", "heldout test/1.txt"),

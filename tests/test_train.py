@@ -392,6 +392,21 @@ def test_fine_tuning_takes_any_block_size_that_the_positions_allow(
     torch.testing.assert_close(new(torch.arange(8)[None]), old(torch.arange(8)[None]))
 
 
+def test_fine_tuning_divides_a_grown_file_as_its_run_did(tiny, tmp_path):
+    poems = [f"poem {n}\nof two lines" for n in range(900)]
+    flags = [*tiny, f"--dataset={tmp_path / 'poems.txt'}", "--eval_tokens=32"]
+
+    def documents(count, split, *own):
+        (tmp_path / "poems.txt").write_text("\n\n".join(poems[:count][::-1]))
+        run(train, *flags, *own, f"--out_dir={tmp_path / split}")
+        data = load_dataset(load_checkpoint(tmp_path / split)["data"]["folder"])
+        return set(re.findall(r"poem \d+\n", data.tokenizer.decode(data.splits[split])))
+
+    trained = documents(800, "train", r"--separator=\r\n\r\n")
+    validating = documents(900, "val", f"--init_from={tmp_path / 'train'}")
+    assert len(validating) > 50 and not trained & validating
+
+
 def test_wandb_is_optional(tiny, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb", None)
     assert "pip install wandb" in refusal(train, *tiny, "--wandb_log", f"--out_dir={tmp_path}")

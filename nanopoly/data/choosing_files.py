@@ -34,8 +34,10 @@ _SPLIT_OF_WORD = {  # Hugging Face's words, and our own name for the test split
     **dict.fromkeys(["validation", "valid", "val", "dev"], "val"),
     **dict.fromkeys(["test", "testing", "eval", "evaluation", "heldout"], "heldout"),
 }
+_SPLIT_OF_GUESS = _SPLIT_OF_WORD | dict(trn="train", vld="val", tst="heldout", tests="heldout")
+_WORD_START = r"(?:(?<![a-z])|(?-i:(?<=[a-z])(?=[A-Z])))"  # also as in StoriesTrain
 _MAY_MEAN_A_SPLIT = re.compile(
-    rf"(?i)(?<![a-z])({'|'.join(_SPLIT_OF_WORD)}|tests|h[eo]ld.?out)(sets?|data|split)?(?![a-z])"
+    rf"(?i){_WORD_START}({'|'.join(_SPLIT_OF_GUESS)}|h[eo]ld.?out)(sets?|data|split)?(?![a-z])"
 )
 _FLAG_OF_SPLIT = {"train": "--input", "val": "--val", "heldout": "--heldout"}
 
@@ -184,7 +186,7 @@ def _guess(name: Path) -> tuple[Path, str]:
             return part, _SPLIT_OF_WORD[part.name.lower()]
     part = next(part for part in [name, *name.parents] if _MAY_MEAN_A_SPLIT.search(part.name))
     word, _ = _MAY_MEAN_A_SPLIT.findall(part.name)[-1]
-    return part, _SPLIT_OF_WORD.get(word.lower(), "heldout")
+    return part, _SPLIT_OF_GUESS.get(word.lower(), "heldout")
 
 
 def _flags_for(guesses: dict[Path, str], top: Path) -> list[str]:

@@ -8,11 +8,11 @@ from pathlib import Path
 import numpy as np
 from filelock import FileLock
 
-from nanopoly.configurator import Config
+from nanopoly.configurator import READING_FLAGS, Config
 from nanopoly.data.choosing_files import walk
 from nanopoly.data.dataset import Dataset, is_prepared, open_folder, read_tokens, sha256, short_hash
 from nanopoly.data.plain_text import Splits
-from nanopoly.data.reading import READING_FLAGS, Reader
+from nanopoly.data.reading import Reader
 from nanopoly.data.recipes import RECIPES, recipe_splits
 from nanopoly.data.tokenizer import END_OF_TEXT, Tokenizer
 from nanopoly.data.vocabularies import choose_tokenizer, load_gpt2

@@ -111,6 +111,7 @@ _MARGIN = 1000  # characters at the end of a chunk, where a divider may be unfin
 
 def divider_for(separator: str, markers: bool) -> re.Pattern:
     """What lies between documents. If its group matches, that begins the next document."""
+    separator = separator.replace(r"\r\n", r"\n")  # as every line end is read
     separator = re.sub(r"\\[nt\\]", lambda escape: _ESCAPES[escape[0]], separator)
     line_ends, opening = re.split("(?!\n)", separator, maxsplit=1)
     choices = []

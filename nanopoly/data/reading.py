@@ -16,8 +16,6 @@ from nanopoly.data.rows import read_rows
 from nanopoly.data.splitting import Documents, in_fair_order
 from nanopoly.data.tokenizer import END_OF_TEXT, MARKER
 
-READING_FLAGS = ("encoding", "text_field", "line_documents", "separator", "all_text")
-
 _Paths = dict[str, list[Path]]  # for each split
 _Limits = dict[str, int | None]  # the most bytes of each split
 
