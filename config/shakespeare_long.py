@@ -1,11 +1,11 @@
 """How low can the loss on Tiny Shakespeare go, if a CPU has three times as long?
 
-This is the arm long_4x128 of shakespeare_search.py. It reads the text five times, so it needs a
-strong weight decay. The arm with SwiGLU keeps every setting that was found with TriPLU.
+It is shakespeare_best.py with a larger model. It reads the text five times, so it needs a strong
+weight decay. The arm with SwiGLU keeps every setting that was found with TriPLU.
 Cost: about 9 minutes a run on 2 CPU cores, or 15 on one.
 """
 
-base = "shakespeare_base.py"
+base = "shakespeare_best.py"
 n_layer = 4
 n_embd = 128
 learning_rate = 3e-3

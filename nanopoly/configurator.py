@@ -57,6 +57,7 @@ class Config:
 
     # The optimizer
     optimizer: Literal["adamw", "muon"] = "adamw"  # Muon takes only the blocks' matrices
+    muon_in_parts: bool = False  # update q, k and v apart, and so the factors in proj_in
     learning_rate: float = 3e-4
     schedule: Literal["constant", "cosine", "linear", "one_cycle"] = "constant"
     warmup_iters: int | None = None  # by default none, or a tenth of a one_cycle run
@@ -364,6 +365,7 @@ def _warn_of_idle_keys(config: Config) -> None:
     for keys, is_idle, cause in [
         ("min_lr", config.schedule not in ("cosine", "linear"), schedule),
         ("beta1", config.schedule == "one_cycle", schedule),
+        ("muon_in_parts", config.optimizer != "muon", f"optimizer={config.optimizer!r}"),
         ("decay_all", not config.weight_decay, "weight_decay=0"),
         ("wandb_project wandb_run_name", not config.wandb_log, "wandb_log=False"),
         (" ".join(READING_FLAGS), not is_text, dataset),

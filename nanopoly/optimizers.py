@@ -12,11 +12,12 @@ from nanopoly.configurator import Config
 
 def build_optimizers(model: nn.Module, config: Config) -> list[torch.optim.Optimizer]:
     """AdamW, and then Muon if it is asked for. The loop sets their learning rates and momenta."""
-    for_muon = []
+    for_muon = {}  # each matrix, and the number of parts in which it is updated
     if config.optimizer == "muon":
-        for_muon = list(roles.parameters(model, *roles.MATRICES, within="blocks.").values())
-    taken = set(for_muon)
-    for_adamw = [p for p in model.parameters() if p not in taken]
+        matrices = roles.parameters(model, *roles.MATRICES, within="blocks.")
+        for name, matrix in matrices.items():
+            for_muon[matrix] = _parts(name, matrices) if config.muon_in_parts else 1
+    for_adamw = [p for p in model.parameters() if p not in for_muon]
 
     decayed = set(for_adamw if config.decay_all else roles.parameters(model).values())
     groups: list[dict[str, Any]] = [
@@ -28,6 +29,18 @@ def build_optimizers(model: nn.Module, config: Config) -> list[torch.optim.Optim
     return [adamw, Muon(for_muon, config.weight_decay)] if for_muon else [adamw]
 
 
+def _parts(name: str, matrices: dict[str, Tensor]) -> int:
+    """How many projections are stacked in this matrix: q, k and v, or the factors of a product."""
+    rows = len(matrices[name])
+    parts = 1
+    if name.endswith("qkv.weight"):
+        parts = 3
+    proj_out = matrices.get(name.replace("proj_in", "proj_out"))
+    if name.endswith("proj_in.weight") and proj_out is not None:
+        parts = max(rows // proj_out.size(1), 1)  # each factor has a row for each hidden feature
+    return parts if rows % parts == 0 else 1
+
+
 class Muon(torch.optim.Optimizer):
     """Momentum, with each matrix's update made nearly orthogonal (Jordan et al. 2024).
 
@@ -35,8 +48,10 @@ class Muon(torch.optim.Optimizer):
     arXiv:2502.16982). Torch's own Muon works in bfloat16, which is much slower on many CPUs.
     """
 
-    def __init__(self, matrices: list[Any], weight_decay: float) -> None:
-        super().__init__(matrices, dict(lr=0.0, weight_decay=weight_decay, betas=(0.9, None)))
+    def __init__(self, parts: dict[Any, int], weight_decay: float) -> None:
+        """`parts` has each matrix, and the number of equal parts into which its rows are cut."""
+        super().__init__(list(parts), dict(lr=0.0, weight_decay=weight_decay, betas=(0.9, None)))
+        self.parts = parts
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
@@ -44,18 +59,20 @@ class Muon(torch.optim.Optimizer):
             learning_rate = group["lr"]
             momentum, _ = group["betas"]
             # Matrices of one shape go through as one batch, which takes far fewer operations.
-            by_shape: dict[torch.Size, list[Tensor]] = {}
+            batches: dict[tuple, list[Tensor]] = {}
             for weight in group["params"]:
                 if weight.grad is not None:  # an expert that got no tokens has none
-                    by_shape.setdefault(weight.shape, []).append(weight)
+                    key = weight.shape, self.parts.get(weight, 1)
+                    batches.setdefault(key, []).append(weight)
 
-            for weights in by_shape.values():
+            for (shape, parts), weights in batches.items():
                 directions = torch.stack([self._direction(w, momentum) for w in weights])
-                updates = _orthogonalize(directions.flatten(2))  # (matrix, rows, columns)
-                step_size = learning_rate * 0.2 * math.sqrt(max(updates.shape[1:]))
+                pieces = directions.view(len(weights) * parts, shape[0] // parts, -1)
+                updates = _orthogonalize(pieces).reshape(directions.shape)
+                step_size = learning_rate * 0.2 * math.sqrt(max(pieces.shape[1:]))
                 for weight, update in zip(weights, updates):
                     weight.mul_(1 - learning_rate * group["weight_decay"])
-                    weight.sub_(update.reshape(weight.shape), alpha=step_size)
+                    weight.sub_(update, alpha=step_size)
 
     def _direction(self, weight: Any, momentum: float) -> Tensor:
         state = self.state[weight]

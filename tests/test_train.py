@@ -195,7 +195,7 @@ def test_the_rate_warms_up_then_falls_to_its_floor(schedule, early, capsys):
 def test_muon_is_pytorchs_up_to_bfloat16(shape):
     torch.manual_seed(0)
     ours, theirs = (torch.nn.Parameter(torch.ones(shape)) for _ in range(2))
-    mine = Muon([ours], 0.5)
+    mine = Muon({ours: 1}, 0.5)
     mine.param_groups[0].update(lr=0.1)
     reference = torch.optim.Muon([theirs], 0.1, 0.5, 0.9, adjust_lr_fn="match_rms_adamw")
     for _ in range(3):
@@ -208,19 +208,34 @@ def test_muon_is_pytorchs_up_to_bfloat16(shape):
 
 def test_batched_muon_is_the_plain_one():
     torch.manual_seed(0)
-    shapes = [(12, 5), (5, 12), (12, 5), (5, 5), (12, 5)]
+    shapes, parts = [(12, 5), (5, 12), (12, 5), (5, 5), (12, 5), (12, 5)], [1, 1, 1, 1, 3, 3]
     ours = [torch.nn.Parameter(torch.randn(shape)) for shape in shapes]
     plain = [(p.detach().clone(), torch.zeros_like(p)) for p in ours]
-    muon = Muon(ours, minimal.WEIGHT_DECAY)
+    muon = Muon(dict(zip(ours, parts)), minimal.WEIGHT_DECAY)
     muon.param_groups[0].update(lr=0.1, betas=(minimal.MOMENTUM, None))
     for step in range(3):
-        for number, (p, (weight, average)) in enumerate(zip(ours, plain)):
+        for number, p in enumerate(ours):
             p.grad = None if (step, number) == (1, 2) else 10**number * torch.randn_like(p)
-            if p.grad is not None:
-                weight.grad = p.grad
+            if p.grad is None:
+                continue
+            pieces = (tensor.chunk(parts[number]) for tensor in (*plain[number], p.grad))
+            for weight, average, gradient in zip(*pieces):
+                weight.grad = gradient
                 minimal.muon_step(weight, average, 0.1)
         muon.step()
     torch.testing.assert_close(ours, [weight for weight, _ in plain], atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "ffn, factors", [("triplu", 3), ("swiglu", 2), ("mlp", 1), ("model_shapes:Triangle", 1)]
+)
+def test_muon_in_parts_cuts_qkv_and_the_factors_apart(ffn, factors):
+    def parts(**settings):
+        config = Config(optimizer="muon", model_args=dict(n_layer=1, ffn=ffn), **settings)
+        _, muon = train.build_optimizers(build_model(config, 11), config)
+        return list(muon.parts.values())  # of qkv, attention's proj_out, proj_in and proj_out
+
+    assert parts(muon_in_parts=True) == [3, 1, factors, 1] and parts() == [1] * 4
 
 
 @pytest.mark.parametrize(
