@@ -35,7 +35,7 @@ def main(argv: list[str]) -> None:
     tensors = model.state_dict(keep_vars=True)
     packed = {name: by_id[id(p)] for name, p in tensors.items() if id(p) in by_id}
     floats = {name: tensor for name, tensor in saved["model"].items() if name not in packed}
-    left_out = "format", "folder", "optimizers", "gradients", "progress"
+    left_out = "format", "folder", "optimizers", "gradients", "progress", "wandb_id"
     kept = {key: saved[key] for key in saved if key not in left_out}
     name = "packed.pt" if source.name == "best.pt" else f"{source.stem}.packed.pt"
     path = source / "packed.pt" if source.is_dir() else source.with_name(name)

@@ -9,19 +9,18 @@ from typing import Any
 
 import torch
 
-from nanopoly import TOP, code_hashes, model_files, old_formats
+from nanopoly import model_code, old_formats
 from nanopoly.build import Model, build_model
 from nanopoly.configurator import Config
 from nanopoly.data.tokenizer import Tokenizer
 from nanopoly.errors import warn
 from nanopoly.few_bits import few_bit_weights, unpack
 from nanopoly.files import write_atomically
-from nanopoly.model_files import Spec, model_file, place_of
+from nanopoly.model_files import model_file
 
 # A model file alone rounds nothing, so it would load a few-bit run as a different model. With this
 # key among the weights, load_state_dict refuses, and its message shows the key.
 _FEW_BITS = "this model rounds to few bits; load it with nanopoly.checkpoint.load_model"
-CODE_COPY = "model_code"  # the folder, beside a checkpoint, with the files of its model and layers
 
 
 def save_checkpoint(path: Path, **contents: Any) -> None:
@@ -71,36 +70,13 @@ def load_model(
     The code of a layer from another file is run only if `ffn_file` names that file.
     """
     config = config_of(checkpoint, ffn_file)
-    _warn_of_edits(checkpoint, config)
+    model_code.warn_of_edits(checkpoint, config)
     tokenizer = Tokenizer.from_dict(checkpoint["tokenizer"])
     model = build_model(config, len(tokenizer.tokens), checkpoint, device)
     load_weights(model, checkpoint)
     if config.weight_bits and "packed" not in checkpoint:  # packed weights are rounded already
         model.load_state_dict(few_bit_weights(model, config.weight_bits), strict=False)
     return model.eval(), tokenizer
-
-
-def _warn_of_edits(checkpoint: dict[str, Any], config: Config) -> None:
-    code = code_hashes.hashes(model_files.files_of(config.model, config.ffn))
-    edited = code_hashes.edited(checkpoint["code"], code) if checkpoint["code"] else []
-    if edited:
-        cause = f"{', '.join(edited)} changed after this model was trained"
-        warn(f"{cause}, so it may score otherwise{_where_its_code_is(checkpoint)}")
-    for path in code_hashes.changed_files(checkpoint["files_read"]):
-        if Path(path).exists():  # from another folder, a relative path leads nowhere
-            warn(f"{path} changed after this model was trained, so it may score otherwise")
-
-
-def _where_its_code_is(checkpoint: dict[str, Any]) -> str:
-    """A run that was resumed after an edit has set its earlier copy aside."""
-    folder = Path(checkpoint.get("folder", ""))
-    for copy in [folder / CODE_COPY, *folder.glob(f"previous-*/{CODE_COPY}")]:
-        paths = sorted(copy.rglob("*.py"))
-        hashes = {code_hashes.file_hash(path) for path in paths}
-        if paths and hashes <= set(checkpoint["code"].values()):
-            flags = " ".join(f"--ffn_file={path}" for path in paths)
-            return f"; to use the code that it was trained with, add {flags}"
-    return ""
 
 
 def config_of(
@@ -119,7 +95,7 @@ def config_of(
         return {key: value for key, value in settings.items() if key in names}
 
     config = Config(**known(checkpoint["config"], Config))
-    config = with_named_files(config, ffn_file, checkpoint["ffn_hashes"], named_model)
+    config = model_code.with_named_files(config, ffn_file, checkpoint["ffn_hashes"], named_model)
     return replace(config, model_args=known(config.model_args, model_file(config.model).GPTConfig))
 
 
@@ -133,51 +109,7 @@ def load_weights(model: Model, checkpoint: dict[str, Any]) -> None:
     except RuntimeError as error:
         cause = str(error).splitlines()[1].strip()
         cause = f"the model file has changed since this checkpoint: {cause.rstrip('.')}"
-        raise ValueError(cause + _where_its_code_is(checkpoint)) from error
+        raise ValueError(cause + model_code.advice_on_copy(checkpoint)) from error
     # A layer that follows a schedule may keep, in evaluation, the state of its last training step.
     model.set_step(max(checkpoint["step"] - 1, 0))
     model.set_step(None)
-
-
-# ---- Which code a checkpoint may run ----
-
-
-def with_named_files(
-    config: Config, files: str | Sequence[str], ffn_hashes: dict[str, str], named_model: str
-) -> Config:
-    """The config, with its model file and its guests taken from `files`. Others are refused."""
-    files = [files] if isinstance(files, str) else [str(file) for file in files]
-    files = [file for file in files if file]
-    file_name = f"model_{model_files.model_name(config.model)}.py"
-    model_copies = [file for file in files if Path(file).name == file_name]
-    ours = [path for path in TOP.glob("model_*.py") if path.stem == f"model_{config.model}"]
-    if not (model_copies or ours or config.model == named_model):
-        cause = f"this model is code in {file_name}, which a checkpoint never runs"
-        raise ValueError(f"{cause}; if you trust that file, add --ffn_file={file_name}")
-    model = model_copies[0] if model_copies else config.model
-    if (
-        model_copies
-        and ours
-        and model_files.place_hash(model) == model_files.place_hash(str(ours[0]))
-    ):
-        model = config.model  # the copy is no different, and a name needs no flag later
-
-    def relocated(spec: Spec) -> Any:
-        place = place_of(spec)
-        if not place or model_files.is_built_in(place):
-            return spec.get("kind")
-        stored_hash = ffn_hashes.get(place)
-        same_code = [file for file in files if model_files.place_hash(file) == stored_hash]
-        same_name = [file for file in files if Path(file).name == Path(place).name]
-        layer_files = [file for file in files if file not in model_copies]
-        only_choice = layer_files if len(layer_files) == 1 else []
-        found = same_code or same_name or only_choice
-        if not found:
-            cause = f"this model's layer is code in {place!r}, which a checkpoint never runs"
-            raise ValueError(f"{cause}; if you trust that file, name it with --ffn_file")
-        return found[0] + spec["kind"].removeprefix(place)
-
-    model_args = dict(config.model_args)
-    if "ffn" in model_args:
-        model_args["ffn"] = model_files.with_kinds(model_args["ffn"], relocated)
-    return replace(config, model=model, model_args=model_args)

@@ -184,7 +184,7 @@ def keep_freed_memory() -> None:
 
 @contextmanager
 def seeded(seed: int, device: torch.device) -> Iterator[None]:
-    """Seed every random generator that a layer may use, for this block only."""
+    """Seed the CPU's random generators. After the block, restore them and the device's."""
     with ExitStack() as restore:
         restore.callback(random.setstate, random.getstate())
         restore.callback(np.random.set_state, np.random.get_state())
@@ -194,7 +194,6 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
         torch.default_generator.manual_seed(seed)  # the CPU's part of torch.manual_seed
         if device.type != "cpu":
             restore.enter_context(torch.random.fork_rng([device], device_type=device.type))
-            torch.get_device_module(device).manual_seed(seed)
         yield
 
 

@@ -5,8 +5,8 @@ Checkpoint formats:
     2   adds `ffn_hashes`, and the best evaluation in `progress`
     3   adds `roles`, `code` and `reading`
     4   adds `precision` and `files_read`, marks few-bit weights, and moves one kind of multiplier
-    5   adds `gradients` and `one_random_stream`, holds each role as one word, and moves `ffn_init`
-        among the model's settings
+    5   adds `gradients`, `wandb_id` and `one_random_stream`, holds each role as one word, and moves
+        `ffn_init` among the model's settings
 """
 
 import math

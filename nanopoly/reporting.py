@@ -64,8 +64,9 @@ def plot_losses(history: list[dict[str, Any]], path: Path) -> None:
         figure.savefig(file, dpi=150, format="png")
 
 
-def wandb_run(config: Config, earlier_id: str | None) -> Any:
-    """A run that resumes gives the id that it had, so that its curve goes on."""
+def wandb_run(config: Config, saved: dict[str, Any] | None) -> Any:
+    """A run that resumes from the checkpoint `saved` goes on with its curve."""
+    earlier_id = saved.get("wandb_id") if saved and config.init_from == "resume" else None
     try:
         import wandb
     except ImportError as error:

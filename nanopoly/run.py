@@ -29,13 +29,11 @@ from torch import Tensor
 from torch.optim import Optimizer
 from tqdm import tqdm
 
-from nanopoly import code_hashes, hardware, model_files, reporting
+from nanopoly import code_hashes, hardware, model_code, model_files, reporting
 from nanopoly.build import Model
 from nanopoly.causality import check_before_training, refuse_reading_ahead, undone
-from nanopoly.checkpoint import CODE_COPY, load_checkpoint, load_weights, save_checkpoint
-from nanopoly.configurator import Config
+from nanopoly.checkpoint import load_checkpoint, load_weights, save_checkpoint
 from nanopoly.data.dataset import Dataset, read_with
-from nanopoly.errors import is_ours
 from nanopoly.few_bits import with_few_bits
 from nanopoly.files import locked, save_json, set_aside, write_atomically
 from nanopoly.hardware import Machine
@@ -49,7 +47,7 @@ RUN_FILES = [
     "result.json",
     "loss.png",
     "*packed.pt",
-    CODE_COPY,
+    model_code.FOLDER,
 ]
 _MOST_COMPILING_STEPS = 8  # a model that needs more will probably need one at every step
 _GPU_READ_INTERVAL = 10  # reading a number from a GPU waits for it, so we do that only this often
@@ -75,6 +73,8 @@ def open_run(
     with ExitStack() as stack:
         if machine.rank == 0:
             stack.enter_context(locked(run.folder, "run"))
+            if config.wandb_log:
+                run.wandb = stack.enter_context(reporting.wandb_run(config, start.saved))
         stack.enter_context(hardware.seeded(config.seed, machine.device))
         stack.enter_context(hardware.repeatable(machine.device))
         stack.enter_context(hardware.tf32(machine.device, allowed=True))
@@ -85,9 +85,6 @@ def open_run(
         else:
             run.begin(start.saved)
         start.saved = None  # so that its memory is freed
-        if config.wandb_log and machine.rank == 0:
-            run.wandb = stack.enter_context(reporting.wandb_run(config, run.progress.wandb_id))
-            run.progress.wandb_id = run.wandb.id
 
         try:
             with run.watching_the_loop():
@@ -120,7 +117,6 @@ class _Progress:
     best: dict[str, Any] = field(default_factory=dict)  # the line that belongs to best.pt
     origin: str = ""  # as in Start
     is_evaluating: bool = False  # if this is saved as True, an evaluation failed and is still owed
-    wandb_id: str | None = None
 
 
 class Run:
@@ -139,7 +135,7 @@ class Run:
         # The code is hashed now, since a file may be edited while the run goes on.
         self.code = start.code()
         self.ffn_hashes = model_files.place_hashes(self.config.ffn)
-        self.model_code = _model_code(self.config)
+        self.model_code = model_code.read(self.config)
         self.files_read: dict[str, str] = {}
         self.one_random_stream = bool(start.saved and start.saved["one_random_stream"])
         self.progress = _Progress(start.identity(data, self.code), origin=start.origin)
@@ -388,7 +384,7 @@ class Run:
             one_random_stream=self.one_random_stream,
             step=self.step,
         )
-        self._save_model_code()
+        model_code.save_copy(self.model_code, self.folder)
         # best.pt goes first. After a crash between the two files, resuming writes it again.
         if self.progress.best.get("step") == self.step:
             save_checkpoint(self.folder / "best.pt", **contents)
@@ -397,21 +393,12 @@ class Run:
             optimizers=[optimizer.state_dict() for optimizer in self.optimizers],
             gradients=self.gradients,
             progress=asdict(self.progress),
+            wandb_id=self.wandb.id if self.wandb else None,
         )
         save_checkpoint(self.folder / "ckpt.pt", **contents, **to_resume)
         self.saved_step = self.step
         set_aside(self.folder, ["result.json"])  # it is there if a finished run is being extended
         self._write_metrics()
-
-    def _save_model_code(self) -> None:
-        copies = {self.folder / CODE_COPY / name: code for name, code in self.model_code.items()}
-        if any(path.exists() and path.read_bytes() != code for path, code in copies.items()):
-            set_aside(self.folder, [CODE_COPY])  # best.pt may be from before the edit
-        for path, code in copies.items():
-            if not path.exists():
-                path.parent.mkdir(parents=True, exist_ok=True)
-                with write_atomically(path) as file:
-                    file.write(code)
 
     def _write_metrics(self) -> None:
         with write_atomically(self.folder / "metrics.jsonl") as file:
@@ -465,20 +452,6 @@ class Run:
             print(advice)
         if self.config.plot:
             reporting.plot_losses(progress.history, self.folder / "loss.png")
-
-
-def _model_code(config: Config) -> dict[Path, bytes]:
-    """The files of the model and its layers, with the user's own files that those import."""
-    code = {}
-    for top in model_files.files_of(config.model, config.ffn):
-        top = top.resolve()
-        for file in code_hashes.imported([top]):
-            if file == top or (file.is_relative_to(top.parent) and not is_ours(file)):
-                # Two layers' files may have one name, in different folders.
-                home = Path.cwd() if top.is_relative_to(Path.cwd()) else top.parent
-                home = top.parent if CODE_COPY in top.parts else home
-                code[file.relative_to(home)] = file.read_bytes()
-    return code
 
 
 @contextmanager

@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from nanopoly import TOP, code_hashes, hardware, model_files
-from nanopoly.checkpoint import config_of, load_checkpoint, with_named_files
+from nanopoly.checkpoint import config_of, load_checkpoint
 from nanopoly.configurator import READING_FLAGS, Config
 from nanopoly.data.dataset import Dataset, short_hash
 from nanopoly.data.tokenizer import Tokenizer
 from nanopoly.errors import warn
 from nanopoly.files import load_json
+from nanopoly.model_code import with_named_files
 from nanopoly.model_files import model_name
 
 # These keys change no outcome, or change it only through the data or weights, which are hashed.

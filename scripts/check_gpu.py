@@ -6,6 +6,7 @@ the 8 minutes. Whatever does not fit is listed as left out, which is no failure.
 """
 
 import argparse
+import copy
 import multiprocessing
 import os
 import subprocess
@@ -41,7 +42,7 @@ def compare(device: str, layer_name: str, compiled: bool) -> str:
     y, pull_back = torch.func.vjp(call, dict(layer.named_parameters()), x)[:2]
     by_weight, by_x = pull_back(slope)
     expected = [tensor.detach() for tensor in (y, by_x, *by_weight.values())]
-    layer.float().to(device)
+    layer = copy.deepcopy(layer).float().to(device)
     if compiled:
         layer.compile(fullgraph=True, dynamic=False)
     x = x.float().to(device).requires_grad_()

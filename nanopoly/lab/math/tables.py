@@ -243,7 +243,8 @@ def _print_minkowski_sums() -> None:
 def _print_gaps(seed: int) -> None:
     sample = experiments.random_polygons(count=300, grid=8, seed=seed)
     with_gaps = [shape for shape in sample if experiments.gaps(shape, shape)]
-    print_fact("numerical", f"P + P has gaps for {len(with_gaps)} of 300 random polygons.")
+    print_fact("cited", "P + P has no gaps, for any lattice polygon P.")
+    print_fact("numerical", f"As a check, it has gaps for {len(with_gaps)} of 300 random polygons.")
 
     rows = []
     for height in (1, 2, 3):
