@@ -52,7 +52,7 @@ def test_another_model_drops_only_what_it_cannot_read():
     config = from_flags("config/quickstart.py", "--model=shapes")
     assert config.model_args == {"n_layer": 2, "n_head": 2, "n_embd": 96}
     config = from_flags("config/quickstart.py", "--model=shapes", "--arm=swiglu")
-    assert config.model_args["ffn"] == "swiglu"
+    assert config.model_args["ffn"]["kind"] == "swiglu"
 
 
 @pytest.mark.parametrize(

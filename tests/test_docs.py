@@ -29,6 +29,7 @@ def test_links_lead_somewhere(page):
 
 TEXT = "\n".join(page.read_text(encoding="utf-8") for page in PAGES).replace("\\\n", " ")
 SHOWN = re.findall(r"(?m)(?:^python |`python |\[`(?=study))(\w+)\.py (?!\.\.\.)([^`\n>]+)", TEXT)
+SHOWN = [(name, words) for name, words in SHOWN if name != "minimal"]  # it has no flags
 GUEST_PAGE = ROOT / "docs/add_your_own_ffn.md"
 
 

@@ -210,7 +210,7 @@ def test_packing_keeps_the_logits_exactly(tiny, tmp_path, bits, to_a_byte, flags
     whole, packed = (load_checkpoint(tmp_path / name) for name in ("ckpt.pt", "ckpt.packed.pt"))
     (model, _), (unpacked, _) = load_model(whole), load_model(packed)
     assert torch.equal(model(IDX), unpacked(IDX))
-    assert packed.keys() == whole.keys() - {"optimizers", "progress"} | {"packed"}
+    assert packed.keys() == whole.keys() - {"optimizers", "progress", "wandb_id"} | {"packed"}
     for name, weight in few_bit_weights(model, bits).items():
         assert packed["packed"][name]["bytes"].nbytes == math.ceil(weight.numel() / to_a_byte)
     assert not {"head.weight", *few_bit_weights(model, bits)} & packed["model"].keys()
