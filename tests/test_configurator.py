@@ -235,5 +235,5 @@ def test_help_lists_every_key(capsys):
     with pytest.raises(SystemExit):
         run(train, "--help")
     out = capsys.readouterr().out
-    assert "# The optimizer" in out and "def " not in out
+    assert "learning_rate" in out and "def " not in out
     assert [key for key in vars(Config()) if f"\n    {key}: " not in out] == ["model_args"]

@@ -1,3 +1,4 @@
+import ast
 import inspect
 import itertools
 import re
@@ -306,11 +307,17 @@ def test_inductor_matches_loops():
 
 def test_both_model_files_hold_one_fast_path():
     """So what tests/test_shapes.py shows of its copy holds here too."""
-    sources = [inspect.getsource(sys.modules[file]) for file in ("model_shapes", "model_pyramid")]
-    theirs, ours = (
-        re.split("- The fast form of a sweep|- Reading and checking", text)[1] for text in sources
-    )
-    assert theirs == ours and "class _Fused" in ours
+
+    def fast_path(file):
+        nodes = ast.parse(inspect.getsource(sys.modules[file])).body
+        names = [getattr(node, "name", "") for node in nodes]
+        code = ast.unparse(
+            ast.Module(nodes[names.index("_Polynomial") : names.index("_wide") + 1], [])
+        )
+        return re.sub(r'(?s)""".*?"""', "", code)
+
+    assert fast_path("model_shapes") == fast_path("model_pyramid")
+    assert "class _Fused" in fast_path("model_pyramid")
 
 
 def test_sizes_past_the_limits_are_refused_and_never_capped():
