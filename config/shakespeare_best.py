@@ -1,4 +1,4 @@
-"""The best recipe that we have found for Tiny Shakespeare, in under 3 minutes on 2 CPU cores.
+"""The best recipe that we have found for Tiny Shakespeare, in about 2 minutes on 2 CPU cores.
 
 It is the base recipe with two more settings, which let it reach the same loss in fewer and cheaper
 steps. Nothing was chosen on these seeds. For times, run the study with --solo.

@@ -2,7 +2,7 @@
 
 It is shakespeare_best.py with a larger model. It reads the text five times, so it needs a strong
 weight decay. The arm with SwiGLU keeps every setting that was found with TriPLU.
-Cost: about 9 minutes a run on 2 CPU cores, or 15 on one.
+Cost: about 6 minutes a run on 2 CPU cores, or 10 on one.
 """
 
 base = "shakespeare_best.py"

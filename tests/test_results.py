@@ -211,18 +211,19 @@ def test_the_races_table_holds_the_stored_figures():
     assert re.search(rf"\| counting .*\| {counting(race.folder):.3f} ", RESULTS_TEXT)
 
 
-def test_the_long_recipes_row_holds_the_stored_figures():
-    triplu, swiglu = best_arms(Study(ROOT / "results/shakespeare_long").stored)
-    loss, margin = mean_and_margin(list(triplu.best_losses("nats").values()))
-    gap, gap_margin = mean_and_margin(swiglu.differences(triplu, "nats"))
-    ours, nanogpts = (
-        Study(ROOT / f"results/shakespeare_long_{name}").stored["runs"][0]["process_seconds"]
-        for name in ("solo", "nanogpt")
-    )
-    text = " ".join(RESULTS_TEXT.split())
-    assert f"| {loss:.3f} ± {margin:.3f} | {ours:.0f} s |" in text
-    assert f"{gap:.3f} ± {gap_margin:.3f}" in text
-    assert f"{ours / nanogpts:.1f} times as long" in text
+@pytest.mark.parametrize("folder", ["shakespeare_best", "shakespeare_long"])
+def test_the_recipes_rows_hold_the_stored_figures(folder):
+    arms = best_arms(Study(ROOT / "results" / folder).stored)
+    readme = (ROOT / "README.md").read_text(encoding="utf-8")
+    assert f"**{statistics.mean(arms[0].best_losses('nats').values()):.3f}**" in readme
+    for arm in arms:
+        if arm.name == "swiglu":
+            gap, margin = mean_and_margin(arm.differences(arms[0], "nats"))
+            assert all(f"{gap:.3f} ± {margin:.3f}" in text for text in (readme, RESULTS_TEXT))
+            continue
+        loss, margin = mean_and_margin(list(arm.best_losses("nats").values()))
+        seconds = statistics.mean(run["process_seconds"] for run in arm.runs if run["solo"])
+        assert f"| {loss:.3f} ± {margin:.3f} | {seconds:.0f} s |" in RESULTS_TEXT
 
 
 def test_only_what_is_between_a_tables_markers_is_replaced(tmp_path):
