@@ -8,7 +8,7 @@ Cost: about half an hour a run on two CPU cores.
 """
 
 model = "pyramid"
-dataset = "tinystories_2mb"
+dataset = "python_source"
 n_layer = 6
 n_head = 4
 ffn = [None, None] + ["matrix"] * 4

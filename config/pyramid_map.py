@@ -13,6 +13,8 @@ eval_interval = 250
 _transformer = dict(n_embd=184, attn_width=128, ffn="mlp")
 _wrap = dict(kind="triangle", layout="wrap")
 _two_of_three = [(1.5, 1.5, 0), (0, 1.5, 1.5), (1.5, 0, 1.5)]
+_uneven = [(1.5, 1, 0.5), (1, 0.5, 1.5), (0.5, 1.5, 1)]
+_moved = dict(kind="local", offsets=[(0, 0), (0, 1), (1, 0), (1, 1)], move="arms")
 _narrow_gelu = [dict(kind="mlp", hidden=side**2) for side in (11, 11, 13, 13)]
 
 
@@ -31,6 +33,7 @@ arms = {
     "triangle_wrap": dict(ffn=_wrap),
     "triangle_window": dict(ffn=dict(kind="triangle", layout="window")),
     "triangle_2of3": dict(ffn=dict(_wrap, strengths=_two_of_three)),
+    "triangle_uneven": dict(ffn=dict(_wrap, strengths=_uneven)),
     "square": dict(ffn="square"),
     "matrix": dict(ffn="matrix"),
     "offset": dict(ffn=_early(dict(kind="matrix", offsets=[(0, 0), (2, 1)]))),
@@ -38,6 +41,7 @@ arms = {
     "queens_fixed": dict(ffn=dict(kind="queens", placement=0)),
     "queens_random": dict(ffn="queens"),
     "local_late": dict(ffn=[None, None] + ["local"] * 4),
+    "arms_four_states": dict(ffn=[_moved] * 2 + ["local"] * 4),
     "matrix_late": dict(ffn=_early(None)),
     "gelu_late": dict(ffn=[None, None] + _narrow_gelu),
     "gain": dict(ffn=ffn),
