@@ -3,7 +3,7 @@
 Reported at 4,000 steps, in bits per character on the n-gon article's own text: transformer 2.726,
 wrapped triangle 2.739, open triangle 2.778. matrix_late led the transformer by 0.13 at 1,000 steps
 and by 0.03 at 2,000, and was not run longer. matrix_narrow is the article's untried "obvious next
-design".
+design". swiglu_narrow is our control for it, with SwiGLU in place of the products.
 Cost: about half an hour a run on two CPU cores.
 """
 
@@ -24,12 +24,18 @@ decay_all = True
 grad_clip = 1.0
 unit = "bpc"
 
+_swiglu = dict(kind="model_shapes:SwiGLU", hidden=486)  # as many weights as a matrix of side 27
+
 # Without n_embd the model is the pyramid, 938 -> 762 -> 592 wide; with it, flat.
 seeds = [1, 2, 3]
 arms = {
     "transformer": dict(n_embd=184, attn_width=128, ffn="mlp"),
     "triangle_wrap": dict(ffn=dict(kind="triangle", layout="wrap")),
     "triangle_open": dict(ffn=dict(kind="triangle", layout="open")),
+    "matrix": dict(ffn="matrix"),
     "matrix_late": dict(ffn=ffn),
     "matrix_narrow": dict(n_embd=184, attn_width=128, ffn=ffn),
+    "swiglu_narrow": dict(
+        n_embd=184, attn_width=128, ffn=[None, None] + [_swiglu] * 4, ffn_init="model"
+    ),
 }
