@@ -127,7 +127,7 @@ STUDY_KEYS: dict[str, Any] = {
     "tune": dict,
     "tuning_seed": int,
     "unit": Literal["nats", "bpc", "bpb"],
-    "target_loss": float,
+    "target_loss": float | None,
     "split": Literal["val", "heldout"],
     "corrected": bool,
 }
