@@ -7,6 +7,7 @@ Cost: about a quarter of an hour a run on one CPU core, with --compile=true.
 """
 
 base = "pyramid.py"
+dataset = "tinystories_2mb"  # whose samples are easy to judge by eye
 n_embd = 128
 n_layer = 4
 ffn = [None] + ["matrix"] * 3

@@ -30,6 +30,7 @@ class Claim:
     text: str
     reported: str
     studies: Sequence[str]
+    on_stories: Sequence[str] = ()
     compare: Sequence[str] = ()
     about: Sequence[str] = ()
     equal_time: bool = False

@@ -17,6 +17,7 @@ from paired import mean_and_margin
 VERDICTS = FAILS, NOT_RUN, NOISE, HOLDS = "does not hold", "not run", "within noise", "holds"
 ARTICLE_NOISE = 0.05  # bits per character: the n-gon article treats a smaller gap as noise
 RESULTS = Path(__file__).parent.parent / "results"
+STORIES = RESULTS / "stories"  # the pyramid's studies on TinyStories, in place of program code
 
 
 class NotRun(Exception):
@@ -62,7 +63,8 @@ class Study:
         if not (folder / "study.json").exists():
             raise NotRun
         self.folder, self.stored = folder, load_json(folder / "study.json")
-        self.commands = [shlex.join(["study.py", *self.stored["command"]])]
+        text = ["--dataset=tinystories_2mb"] if folder.parent == STORIES else []
+        self.commands = [shlex.join(["study.py", *self.stored["command"], *text])]
 
     def runs(self, arm: str) -> list[Run]:
         runs = {one.name: one.runs for one in best_arms(self.stored)}.get(arm, [])

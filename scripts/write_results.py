@@ -13,35 +13,45 @@ from nanopoly.files import load_json
 from nanopoly.lab import answer
 from nanopoly.lab.study.plots import plot_study
 from scripts.claims import Claim, in_words, load_claims
-from scripts.evidence import HOLDS, NOT_RUN, RESULTS, VERDICTS, NotRun, Study
+from scripts.evidence import HOLDS, NOT_RUN, RESULTS, STORIES, VERDICTS, NotRun, Study
 from scripts.standings import League
 
 CLAIMS_PAGE = RESULTS / "README.md"
 RESULTS_PAGE = RESULTS.parent / "docs/results.md"
 
 
-def _row(claim: Claim, results: Path, commands: dict[str, str]) -> list[str]:
-    """Also notes in `commands` each command that the row rests on, with its study."""
+def _cell(claim: Claim, folders: list[str], commands: dict[str, str]) -> str:
+    """The verdict and its figures. Also notes in `commands` each command that they rest on."""
     try:
-        studies = [Study(results / name) for name in claim.studies]
+        studies = [Study(RESULTS / folder) for folder in folders]
         findings = claim.measure(*studies)
     except NotRun:
-        return [claim.text, claim.reported, "", NOT_RUN]
-    commands |= {command: study.folder.name for study in studies for command in study.commands}
+        return NOT_RUN
+    for folder, study in zip(folders, studies):
+        commands |= dict.fromkeys(study.commands, folder)
     parts = []
     for finding in findings:
         figure = f"**{finding.text}**" if finding.verdict == HOLDS else finding.text
         parts.append(f"{in_words(finding.subject)}: {figure}")
     measured = "<br>".join(parts) if len(parts) > 1 else findings[0].text
     weakest = min((finding.verdict for finding in findings), key=VERDICTS.index)
-    others = "".join(f", [also]({name})" for name in claim.studies[1:])
-    return [claim.text, claim.reported, measured, f"[{weakest}]({claim.studies[0]}){others}"]
+    first, *others = dict.fromkeys(folders)
+    links = [f"[{weakest}]({first})", *(f"[also]({folder})" for folder in others)]
+    return f"{', '.join(links)}<br>{measured}"
 
 
-def _claims(claims: list[Claim], commands: dict[str, str]) -> str:
+def _table(name: str, claims: list[Claim], commands: dict[str, str]) -> str:
     """These cells are Markdown already, which format_table would turn into plain text."""
-    rows = [["Claim", "Reported", "Measured", "Verdict"], ["---"] * 4]
-    rows += [_row(claim, RESULTS, commands) for claim in claims]
+    has_two_texts = name == "stand_outs"
+    headings = ["Claim", "Reported"]
+    headings += ["Measured on code", "Measured on stories"] if has_two_texts else ["Measured"]
+    rows = [headings, ["---"] * len(headings)]
+    for claim in claims:
+        row = [claim.text, claim.reported, _cell(claim, list(claim.studies), commands)]
+        if has_two_texts:
+            folders = [f"{STORIES.name}/{study}" for study in claim.on_stories or claim.studies]
+            row.append(_cell(claim, folders, commands))
+        rows.append(row)
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
@@ -59,7 +69,7 @@ def _filled(path: Path, tables: dict[str, str]) -> str:
 def pages() -> dict[Path, str]:
     """The text of both pages, with their tables as the stored results give them now."""
     commands: dict[str, str] = {}
-    claims = {name: _claims(claims, commands) for name, claims in load_claims().items()}
+    claims = {name: _table(name, claims, commands) for name, claims in load_claims().items()}
     claims["commands"] = "<br>\n".join(f"[`{line}`]({study})" for line, study in commands.items())
     league = League(RESULTS)
     standings = dict(league=league.headline(), finals=league.finals())
@@ -79,7 +89,7 @@ def main(argv: list[str]) -> None:
     answer.draw(figure)
     figure.savefig(images / "triplu_vs_swiglu.png", dpi=130)
     for path in RESULTS.glob("*/study.json"):
-        if not path.parent.name.startswith("league"):  # the league is drawn above
+        if not path.parent.name.startswith(("league", "pyramid_map")):  # those are drawn above
             plot_study(load_json(path), path.with_suffix(".png"))
 
 

@@ -96,7 +96,7 @@ def test_a_stored_dataset_encodes_as_it_did():
 
 
 @pytest.mark.parametrize(
-    "path", [STORED / "study/study.json", *sorted(ROOT.glob("results/*/study.json"))]
+    "path", [STORED / "study/study.json", *sorted(ROOT.glob("results/**/study.json"))]
 )
 def test_a_stored_study_gives_its_stored_table(path):
     stored, _, _ = path.with_suffix(".md").read_text(encoding="utf-8").partition("\n## The league")

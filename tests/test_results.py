@@ -24,7 +24,7 @@ from scripts.evidence import (
     no_worse,
     step_cost,
 )
-from scripts.write_results import CLAIMS_PAGE, RESULTS_PAGE, _filled, _row, pages
+from scripts.write_results import CLAIMS_PAGE, RESULTS_PAGE, _cell, _filled, _table, pages
 
 CLAIMS = [claim for table in load_claims().values() for claim in table]
 RESULTS_TEXT = RESULTS_PAGE.read_text(encoding="utf-8")
@@ -126,7 +126,7 @@ def test_at_equal_time_only_the_slower_arm_is_cut_short(tmp_path):
     assert step_cost("transformer") == 1 < step_cost("triangle_wrap") < 2
     gap = 5 - (9 - 4 / step_cost("triangle_wrap"))
     both_ways = ["transformer < triangle_wrap", "triangle_wrap < transformer"]
-    findings = Claim("", "", ["x"], both_ways, equal_time=True).measure(study)
+    findings = Claim("", "", ["x"], compare=both_ways, equal_time=True).measure(study)
     assert [float(f.text) for f in findings] == pytest.approx([gap, -gap], abs=1e-3)
 
 
@@ -135,17 +135,36 @@ def test_a_claim_compares_the_rows_of_a_probe(tmp_path):
     columns = {"a-seed1": {"3 bits: all": "+2.0", "2 bits": "+7.0"}, "b-seed1": {"2 bits": "+3.0"}}
     save_json(tmp_path / "round.json", dict(probe="round", command=[], columns=columns))
     compare = ["a | round | 3 bits < b | round | 2 bits", "a | round | 2 bits < b | round | 2 bits"]
-    findings = Claim("", "", ["x"], compare, about=["mixed", "alike"]).measure(study)
+    findings = Claim("", "", ["x"], compare=compare, about=["mixed", "alike"]).measure(study)
     assert [(f.subject, f.text) for f in findings] == [("mixed", "-1.000"), ("alike", "+4.000")]
     with pytest.raises(ValueError, match="shorter"):  # or the comparison that fails would be lost
-        Claim("", "", ["x"], compare, about=["mixed"]).measure(study)
+        Claim("", "", ["x"], compare=compare, about=["mixed"]).measure(study)
 
 
-def test_a_row_has_its_weakest_verdict_and_missing_evidence_is_not_run(tmp_path):
+def test_each_text_gets_the_verdict_of_its_own_study(tmp_path, monkeypatch):
+    monkeypatch.setattr("scripts.write_results.RESULTS", tmp_path)
+    monkeypatch.setattr("scripts.evidence.STORIES", tmp_path / "stories")
+    (tmp_path / "stories").mkdir()
+    store(tmp_path / "x", a=[1], b=[2])
+    store(tmp_path / "stories/x", a=[3], b=[1])
+    store(tmp_path / "stories/y", a=[1], b=[1])
+    claims = [Claim("", "", ["x"], on_stories=names, compare=["a < b"]) for names in ([], ["y"])]
+    commands = {}
+    *_, same_name, other_name = _table("stand_outs", claims, commands).splitlines()
+    assert same_name.endswith(f"| [{HOLDS}](x)<br>-1.000 | [{FAILS}](stories/x)<br>+2.000 |")
+    assert other_name.endswith(f"| [{HOLDS}](x)<br>-1.000 | [{NOISE}](stories/y)<br>+0.000 |")
+    assert commands == {
+        "study.py mine.py --x=1": "x",
+        "study.py mine.py --x=1 --dataset=tinystories_2mb": "stories/y",
+    }
+
+
+def test_a_row_has_its_weakest_verdict_and_missing_evidence_is_not_run(tmp_path, monkeypatch):
     def verdict(*compare, name="x", **fields):
-        cell = _row(Claim("", "", [name], compare, **fields), tmp_path, {})[3]
-        return cell.removeprefix("[").removesuffix("](x)")
+        cell = _cell(Claim("", "", [name], compare=compare, **fields), [name], {})
+        return cell.removeprefix("[").partition("]")[0]
 
+    monkeypatch.setattr("scripts.write_results.RESULTS", tmp_path)
     store(tmp_path / "x", a=[1], b=[2], wrap=[1], crashed=["failed"])
     assert verdict("a < b") == verdict("a <= b") == verdict("a = b", tolerance=1.5) == HOLDS
     assert verdict("a < b", "b < a") == verdict("a = b") == verdict("b <= a") == FAILS
@@ -157,7 +176,8 @@ def test_a_row_has_its_weakest_verdict_and_missing_evidence_is_not_run(tmp_path)
 def test_claims_name_arms_that_their_configs_have():
     class Configured:
         def __init__(self, name):
-            self.arms = read_config_file(ROOT / f"config/{name}.py")["arms"]
+            config = {"pyramid_early": "pyramid_map"}.get(name, name)
+            self.arms = read_config_file(ROOT / f"config/{config}.py")["arms"]
 
         def loss(self, arm, *args, **options):
             assert arm in self.arms
@@ -177,8 +197,10 @@ def test_the_pages_are_up_to_date_and_have_a_verdict_for_every_claim():
     fresh = pages()
     for path, text in fresh.items():
         assert text == path.read_text(encoding="utf-8"), "run python -m scripts.write_results"
-    verdicts = re.findall(rf" \| \[?({HOLDS}|{FAILS}|{NOISE}|{NOT_RUN})[] ]", fresh[CLAIMS_PAGE])
-    assert len(verdicts) == len(CLAIMS)
+    verdicts = re.findall(
+        rf" \| \[?({HOLDS}|{FAILS}|{NOISE}|{NOT_RUN})(?=[] ])", fresh[CLAIMS_PAGE]
+    )
+    assert len(verdicts) == len(CLAIMS) + len(load_claims()["stand_outs"])  # which has two texts
 
 
 @pytest.mark.parametrize(
