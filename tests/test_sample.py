@@ -49,7 +49,7 @@ def test_temperature_top_k_and_seed(sampled, trained):
 def test_a_sample_is_utf_8_whatever_the_locale(trained, monkeypatch):
     terminal = io.TextIOWrapper(io.BytesIO(), encoding="ascii")
     monkeypatch.setattr(sys, "stdout", terminal)
-    run(sample, f"--out_dir={trained}", "--start=the caf", "--temperature=0")
+    run(sample, f"--out_dir={trained}", "--start=the café", "--max_new_tokens=1")
     assert terminal.buffer.getvalue().startswith("the café".encode())
 
 
