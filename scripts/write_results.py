@@ -12,6 +12,7 @@ from nanopoly.errors import run_command
 from nanopoly.files import load_json
 from nanopoly.lab import answer
 from nanopoly.lab.study.plots import plot_study
+from scripts import two_texts
 from scripts.claims import Claim, in_words, load_claims
 from scripts.evidence import HOLDS, NOT_RUN, RESULTS, STORIES, VERDICTS, NotRun, Study
 from scripts.standings import League
@@ -88,6 +89,7 @@ def main(argv: list[str]) -> None:
     figure = Figure(figsize=(11, 4.4), layout="constrained")
     answer.draw(figure)
     figure.savefig(images / "triplu_vs_swiglu.png", dpi=130)
+    two_texts.figure().savefig(images / "pyramid_two_texts.png", dpi=130)
     for path in RESULTS.glob("*/study.json"):
         if not path.parent.name.startswith(("league", "pyramid_map")):  # those are drawn above
             plot_study(load_json(path), path.with_suffix(".png"))
