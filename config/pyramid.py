@@ -4,7 +4,7 @@ Reported at 4,000 steps, in bits per character on the n-gon article's own text: 
 wrapped triangle 2.739, open triangle 2.778. matrix_late led the transformer by 0.13 at 1,000 steps
 and by 0.03 at 2,000, and was not run longer. matrix_narrow is the article's untried "obvious next
 design". swiglu_narrow is our control for it, with SwiGLU in place of the products.
-Cost: about half an hour a run on two CPU cores.
+Cost: 15 to 30 minutes a run on a CPU.
 """
 
 model = "pyramid"

@@ -3,7 +3,7 @@
 Reported at 1,000 steps: removing the layer of blocks 1-2, or giving it a gain, leads by 0.13 to
 0.16; offsets and staircases lead by up to 0.09; hexagons trail by 0.20 and random queens by 0.40 or
 more. The n-gon article calls this a map of leads, not a ranking: gaps under 0.05 are noise.
-Cost: 7 to 15 minutes a run on two CPU cores with --compile=true, which the square needs most.
+Cost: 4 to 12 minutes a run on one CPU core.
 """
 
 base = "pyramid.py"
