@@ -15,6 +15,12 @@ os.environ["NANOPOLY_DEVICE"] = "cpu"
 torch.set_num_threads(1)  # the models are too small to gain from more
 
 
+@pytest.fixture(autouse=True)
+def no_compiled_code():
+    """Torch keeps 8 versions of a function at most, and would count those of earlier tests."""
+    torch.compiler.reset()
+
+
 @pytest.fixture(scope="session")
 def text_file(tmp_path_factory):
     """About 12,000 characters that a tiny model can learn something about."""

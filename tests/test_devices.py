@@ -174,7 +174,6 @@ def test_make_refuses_an_old_python_at_once_and_replaces_a_venv_that_has_one(tmp
 def test_the_gpu_check_sees_a_wrong_gradient_in_the_compiled_sweep(monkeypatch):
     compile_, backward = torch.compile, model_shapes._Fused.backward
     monkeypatch.setattr(torch, "compile", lambda f, **how: compile_(f, backend="aot_eager", **how))
-    torch.compiler.reset()
     assert check_gpu.compare("cpu", "shapes triangle", True).endswith("ok")
     assert check_gpu.compare("cpu", "pyramid hex", True).endswith("ok")
     monkeypatch.setattr(

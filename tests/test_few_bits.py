@@ -119,7 +119,6 @@ def test_noise_is_for_training_only(key):
 
 @pytest.mark.slow
 def test_one_graph_holds_it_all_and_no_other_models_graph_is_reused():
-    torch.compiler.reset()
     noise = dict(value_noise=0.3, value_dropout=0.2, weight_noise=0.1, weight_bits=1)
     for keys in [{}, dict(activation_bits=3), dict(activation_bits=4), noise]:
         _, network = small(**keys)
@@ -136,7 +135,6 @@ def test_one_graph_holds_it_all_and_no_other_models_graph_is_reused():
 def test_resuming_is_exact(tiny, tmp_path, how):
     if how != "false" and hardware.why_not_compile(Config(compile=True), torch.device("cpu"), 1):
         pytest.skip("cannot compile here")
-    torch.compiler.reset()
     flags = [*tiny, *NOISES, "--activation_bits=3", "--weight_bits=1", f"--compile={how}"]
     run(train, *flags, f"--out_dir={tmp_path / 'whole'}")
     run(train, *flags, f"--out_dir={tmp_path}", "--max_iters=3")

@@ -27,7 +27,6 @@ def logits_and_gradients(model, idx, dtype=None):
 @pytest.mark.parametrize("file, kind", MODELS, ids=lambda value: getattr(value, "__name__", value))
 def test_gpu_matches_cpu(file, kind, compiled):
     torch.manual_seed(0)
-    torch.compiler.reset()
     shape = dict(levels=[(3, 2), (1, 6)]) if file is model_pyramid else {}
     model = file.GPT(file.GPTConfig(11, 16, n_layer=2, ffn=kind, **shape))
     on_gpu = copy.deepcopy(model).cuda()

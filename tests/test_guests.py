@@ -187,7 +187,6 @@ def test_rescale_makes_what_proj_out_reads_as_large_as_a_gelus_output(kind, fact
 
 
 def test_a_rescaled_layer_does_not_get_the_compiled_code_of_a_plain_one():
-    torch.compiler.reset()
     x = torch.randn(5, 96)
     for ffn in ("swiglu", dict(kind="swiglu", rescale=True)):
         layer = built(ffn).blocks[0].ffn

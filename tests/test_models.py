@@ -50,7 +50,6 @@ def test_a_layer_drops_into_any_transformer(model, kind):
 )
 def test_compiling_changes_no_gradient(model, kind, count):
     """Torch 2.11 silently zeroes the gradient of a Function that returns its own intermediate."""
-    torch.compiler.reset()
     layer = model_file(model).FFNS[kind](14, **({"radius": 1} if kind == "hex" else {}))
     x = torch.randn(count, 14, requires_grad=True)
     compiled = torch.compile(layer, backend="aot_eager", fullgraph=True, dynamic=False)

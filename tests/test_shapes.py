@@ -107,7 +107,6 @@ def test_compiled_hexconv_takes_sums_when_small_and_ffts_when_large(radius, wrap
     compiled = torch.compile(
         layer.trim(trim) if trim else layer, backend="aot_eager", fullgraph=True
     )
-    torch.compiler.reset()
     with loops.formulas_only(layer):
         expected = layer(x)
     loops.assert_same(compiled(x), expected, [x, *layer.parameters()])

@@ -795,7 +795,6 @@ def test_blocks_of_one_shape_compile_once(tiny, tmp_path, monkeypatch):
         graphs.append(graph)
         return graph
 
-    torch.compiler.reset()
     monkeypatch.setattr(hardware, "why_not_compile", lambda config, *_: not config.compile)
     monkeypatch.setattr(torch, "compile", lambda f, **how: real(f, backend=backend, **how))
     flags = [*tiny, "--model=shapes", "--n_layer=3", "--ffn=triangle", "--dtype=float32"]
