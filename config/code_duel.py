@@ -10,7 +10,7 @@
 4. A layer beats SwiGLU only if the 95% interval of the paired differences excludes zero, after
    correcting for the two comparisons.
 
-Cost: about 55 runs, of 3 minutes on one CPU core.
+Cost: about 55 runs, of 4 minutes on one CPU core.
 """
 
 base = "shakespeare_base.py"

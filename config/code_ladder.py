@@ -9,7 +9,7 @@
 4. A layer wins at a width only if the 95% interval of the paired differences excludes zero, after
    correcting for the four widths.
 
-Cost: about 70 runs. At width 384, each takes about 8 minutes on one CPU core.
+Cost: about 70 runs. At width 384, each takes about 10 minutes on one CPU core.
 """
 
 base = "quickstart.py"

@@ -1,4 +1,4 @@
-"""The picture of TriPLU against SwiGLU, and the three sentences that go with it."""
+"""The picture of TriPLU against SwiGLU, and the answer that goes with it."""
 
 import math
 import re
@@ -14,8 +14,11 @@ from nanopoly.lab import answer
 from paired import mean_and_margin
 from scripts import run_league
 
-each_setting = pytest.mark.parametrize("setting", answer.SETTINGS, ids=lambda each: each.study)
+each_setting = pytest.mark.parametrize(
+    "setting", answer.SETTINGS, ids=lambda each: each.study + each.entry
+)
 TEXTS = {
+    "python_source": ("Python code", "characters"),
     "tinystories": ("TinyStories", "characters"),
     "tinystories_bpe": ("TinyStories", "word pieces"),
     "shakespeare": ("Shakespeare", "characters"),
@@ -23,8 +26,13 @@ TEXTS = {
 }
 
 
+def stored(setting):
+    study = load_json(ROOT / f"results/{setting.study}/study.json")
+    return study["across"][setting.entry] if setting.entry else study
+
+
 def stored_runs(setting, arm):
-    runs = load_json(ROOT / f"results/{setting.study}/study.json")["runs"]
+    runs = stored(setting)["runs"]
     return sorted((run for run in runs if run["arm"] == arm), key=lambda run: run["seed"])
 
 
@@ -34,19 +42,21 @@ def test_a_rows_labels_are_those_of_its_config(setting):
     if stage in run_league._FINALS:
         config = load_config("league.py", "triplu", run_league._FINALS[stage])
     else:
-        config = load_config(f"{setting.study}.py", "triplu")
+        file = f"{setting.study}.py"
+        entry = read_config_file(file)["across"][setting.entry] if setting.entry else {}
+        config = load_config(file, "triplu", entry)
     labels = setting.labels()
     assert (labels["Text"], labels["Tokens"]) == TEXTS[config.dataset]
     assert labels["Width"] == str(config.model_args["n_embd"])
     assert labels["Steps"] == f"{config.max_iters:,}"
     assert labels["Optimizer"].lower() == config.optimizer
     assert (labels["Judged\non"] == "validation") == (setting.text == "Shakespeare")
-    assert (labels["Scale\ntuned"] == "no") == (stage in run_league._FINALS)
+    assert (labels["Scale\ntuned"] == "no") == (stage in [*run_league._FINALS, "code_ladder"])
 
 
 @each_setting
 def test_both_layers_were_tuned_and_no_best_learning_rate_was_at_an_edge(setting):
-    study = load_json(ROOT / f"results/{setting.study}/study.json")
+    study = stored(setting)
     for arm in ("swiglu", "triplu"):
         losses = [loss for _, loss in sorted(study["tuning"]["learning_rate"][arm])]
         assert 0 < losses.index(min(losses)) < len(losses) - 1
@@ -60,6 +70,15 @@ def test_the_config_lists_the_scales_that_were_tried_and_no_best_one_was_at_an_e
         scales, losses = zip(*trials)
         assert list(scales) == listed == sorted(listed)
         assert 0 < losses.index(min(losses)) < len(losses) - 1
+
+
+def test_no_layer_on_code_has_its_best_value_at_an_edge():
+    tuning = load_json(ROOT / "results/code_duel/study.json")["tuning"]
+    assert list(tuning) == list(read_config_file("code_duel.py")["tune"])
+    for by_arm in tuning.values():
+        for trials in by_arm.values():
+            losses = [loss for _, loss in sorted(trials)]
+            assert 0 < losses.index(min(losses)) < len(losses) - 1
 
 
 @each_setting
@@ -88,12 +107,19 @@ def test_three_pages_give_one_answer_and_it_follows_from_the_studies():
         answers.add(" ".join(paragraph.split()))
     (sentences,) = answers
 
-    leads = {"characters": [], "word pieces": []}
+    leads = {}
     for setting in answer.SETTINGS:
         mean, margin = mean_and_margin(setting.differences())
-        is_said_to_win = (setting.tokens, setting.optimizer) == ("characters", "Muon")
+        if setting.text == "Python code":
+            is_said_to_win = setting.width == 48
+        else:
+            is_said_to_win = (setting.tokens, setting.optimizer) == ("characters", "Muon")
         assert (mean + margin < 0) == is_said_to_win
         assert mean - margin < 0  # SwiGLU wins nowhere
-        leads[setting.tokens].append(f"{abs(mean):.3f}")
-    quoted = re.findall(r"\d\.\d+", sentences)
-    assert quoted and set(quoted) <= {*leads["characters"], *leads["word pieces"]}
+        if is_said_to_win:
+            leads.setdefault((setting.width, setting.text), []).append(-mean)
+        if setting.width == 192:
+            assert abs(mean) < 0.005
+    named = (48, "Python code"), (48, "TinyStories"), (96, "Shakespeare"), (96, "TinyStories")
+    figures = [f"{max(leads[row]):.3f}" for row in named]
+    assert re.findall(r"\d\.\d+", sentences) == [*figures, "0.005"]

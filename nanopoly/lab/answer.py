@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from nanopoly import TOP, paired
 from nanopoly.files import load_json
 from nanopoly.lab.study.plots import COLOURS, tidy
-from nanopoly.lab.study.report import Arm, best_arms
+from nanopoly.lab.study.report import Arm, best_arms, entries
 
 
 @dataclass
@@ -19,9 +19,11 @@ class Setting:
     tokens: str
     width: int
     optimizer: str
+    entry: str = ""  # of a study across sizes
 
     def stored(self) -> dict[str, Any]:
-        return load_json(TOP / "results" / self.study / "study.json")
+        study = load_json(TOP / "results" / self.study / "study.json")
+        return entries(study)[self.entry]
 
     def arms(self) -> tuple[Arm, Arm]:
         """TriPLU's runs, and SwiGLU's."""
@@ -48,25 +50,21 @@ class Setting:
 
 
 SETTINGS = [
+    Setting("code_ladder", "Python code", "characters", 48, "Muon", entry="48"),
+    Setting("code_ladder", "Python code", "characters", 96, "Muon", entry="96"),
+    Setting("code_ladder", "Python code", "characters", 192, "Muon", entry="192"),
     Setting("league_half", "TinyStories", "characters", 48, "Muon"),
     Setting("league", "TinyStories", "characters", 96, "Muon"),
     Setting("league_twice", "TinyStories", "characters", 192, "Muon"),
     Setting("league_long", "TinyStories", "characters", 96, "Muon"),
     Setting("shakespeare_duel", "Shakespeare", "characters", 96, "Muon"),
+    Setting("code_duel", "Python code", "characters", 96, "Muon"),
     Setting("triplu_char_tuned", "TinyStories", "characters", 96, "AdamW"),
     Setting("league_wikitext", "WikiText-2", "word pieces", 96, "Muon"),
     Setting("triplu_bpe_tuned", "TinyStories", "word pieces", 96, "AdamW"),
 ]
-_COLUMN_EDGES = (
-    0.0,
-    0.165,
-    0.33,
-    0.425,
-    0.515,
-    0.66,
-    0.755,
-    0.855,
-)  # of the labels, as shares of their panel
+# Where the labels start, as shares of their panel.
+_COLUMN_EDGES = 0.0, 0.165, 0.33, 0.425, 0.515, 0.66, 0.755, 0.855
 
 
 def draw(figure: Figure) -> None:
@@ -85,7 +83,7 @@ def draw(figure: Figure) -> None:
             colour = COLOURS[1] if mean < 0 else COLOURS[2]
         gaps.errorbar(mean, row, xerr=margin, marker="o", markersize=5, capsize=3, color=colour)
         beside = gaps.get_yaxis_transform()
-        gaps.text(1.02, row, f"{mean:+.3f} ± {margin:.3f}", va="center", transform=beside)
+        gaps.text(1.02, row, f"{mean:+z.3f} ± {margin:.3f}", va="center", transform=beside)
 
     gaps.axvline(0, color="0.2", linewidth=1, zorder=1)
     gaps.text(0, -0.9, "← TriPLU is better  ", ha="right", va="center", color=COLOURS[1])
