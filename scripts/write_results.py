@@ -86,7 +86,7 @@ def main(argv: list[str]) -> None:
         path.write_text(text, encoding="utf-8")
     images = RESULTS.parent / "docs/img"
     League(RESULTS).figure().savefig(images / "league.png", dpi=130)
-    figure = Figure(figsize=(11, 5.8), layout="constrained")
+    figure = Figure(figsize=(11, 6.2), layout="constrained")
     answer.draw(figure)
     figure.savefig(images / "triplu_vs_swiglu.png", dpi=130)
     two_texts.figure().savefig(images / "pyramid_two_texts.png", dpi=130)

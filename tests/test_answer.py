@@ -81,6 +81,11 @@ def test_no_layer_on_code_has_its_best_value_at_an_edge():
             assert 0 < losses.index(min(losses)) < len(losses) - 1
 
 
+def test_every_width_that_the_ladders_rules_name_has_a_row():
+    shown = [setting.entry for setting in answer.SETTINGS if setting.study == "code_ladder"]
+    assert shown == list(read_config_file("code_ladder.py")["across"])
+
+
 @each_setting
 def test_the_package_carries_each_study_for_the_lesson(setting):
     project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))
@@ -118,7 +123,7 @@ def test_three_pages_give_one_answer_and_it_follows_from_the_studies():
         assert mean - margin < 0  # SwiGLU wins nowhere
         if is_said_to_win:
             leads.setdefault((setting.width, setting.text), []).append(-mean)
-        if setting.width == 192:
+        if setting.width >= 192:
             assert abs(mean) < 0.005
     named = (48, "Python code"), (48, "TinyStories"), (96, "Shakespeare"), (96, "TinyStories")
     figures = [f"{max(leads[row]):.3f}" for row in named]

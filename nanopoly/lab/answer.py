@@ -53,6 +53,7 @@ SETTINGS = [
     Setting("code_ladder", "Python code", "characters", 48, "Muon", entry="48"),
     Setting("code_ladder", "Python code", "characters", 96, "Muon", entry="96"),
     Setting("code_ladder", "Python code", "characters", 192, "Muon", entry="192"),
+    Setting("code_ladder", "Python code", "characters", 384, "Muon", entry="384"),
     Setting("league_half", "TinyStories", "characters", 48, "Muon"),
     Setting("league", "TinyStories", "characters", 96, "Muon"),
     Setting("league_twice", "TinyStories", "characters", 192, "Muon"),
