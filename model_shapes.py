@@ -1056,7 +1056,7 @@ def _copy(x: Tensor) -> Tensor:
     """A real copy, for an autograd Function to return. contiguous() may copy nothing.
 
     If a Function returns an alias of one of its own intermediates, torch 2.11 compiles its gradient
-    to zero (pytorch issue 180642).
+    to zero.
     """
     return x.clone(memory_format=torch.contiguous_format)
 

@@ -36,6 +36,11 @@ def stored_runs(setting, arm):
     return sorted((run for run in runs if run["arm"] == arm), key=lambda run: run["seed"])
 
 
+def best_is_inside(trials):
+    losses = [loss for _, loss in sorted(trials)]
+    return 0 < losses.index(min(losses)) < len(losses) - 1
+
+
 @each_setting
 def test_a_rows_labels_are_those_of_its_config(setting):
     stage = setting.study.removeprefix("league_")
@@ -58,8 +63,7 @@ def test_a_rows_labels_are_those_of_its_config(setting):
 def test_both_layers_were_tuned_and_no_best_learning_rate_was_at_an_edge(setting):
     study = stored(setting)
     for arm in ("swiglu", "triplu"):
-        losses = [loss for _, loss in sorted(study["tuning"]["learning_rate"][arm])]
-        assert 0 < losses.index(min(losses)) < len(losses) - 1
+        assert best_is_inside(study["tuning"]["learning_rate"][arm])
         assert study["tuning_seed"] not in [run["seed"] for run in stored_runs(setting, arm)]
 
 
@@ -67,9 +71,8 @@ def test_both_layers_were_tuned_and_no_best_learning_rate_was_at_an_edge(setting
 def test_the_config_lists_the_scales_that_were_tried_and_no_best_one_was_at_an_edge(name):
     listed = read_config_file(f"{name}.py")["tune"]["ffn.rescale"]
     for trials in load_json(ROOT / f"results/{name}/study.json")["tuning"]["ffn.rescale"].values():
-        scales, losses = zip(*trials)
-        assert list(scales) == listed == sorted(listed)
-        assert 0 < losses.index(min(losses)) < len(losses) - 1
+        assert [scale for scale, _ in trials] == listed == sorted(listed)
+        assert best_is_inside(trials)
 
 
 def test_no_layer_on_code_has_its_best_value_at_an_edge():
@@ -77,8 +80,7 @@ def test_no_layer_on_code_has_its_best_value_at_an_edge():
     assert list(tuning) == list(read_config_file("code_duel.py")["tune"])
     for by_arm in tuning.values():
         for trials in by_arm.values():
-            losses = [loss for _, loss in sorted(trials)]
-            assert 0 < losses.index(min(losses)) < len(losses) - 1
+            assert best_is_inside(trials)
 
 
 def test_every_width_that_the_ladders_rules_name_has_a_row():
